@@ -1,0 +1,71 @@
+"""Finds the cause once a loss is not finite. Scanning the data beforehand would cost too much."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gdjax._engine import score
+from gdjax._engine.job import Job
+from gdjax._engine.tile import take
+from gdjax._problem.data import Source, refuse_non_finite
+from gdjax._status import Stop
+
+
+def refuse_bad_start(job: Job) -> None:
+    """Raise where the fault is the call's, and not one run's among several."""
+    problem, first = job.problem, take(job.history, 0)
+    failed = job.state.runs.stop == Stop.BAD_START
+    if failed.any():
+        _blame_data(problem.sources, problem.settings.dataset, failed, "loss")
+    if failed.all() and problem.alone_at_fault:
+        _blame_params(job)
+        raise ValueError(
+            f"The loss is {first.loss[0]} at the start, so there is no way down. Look for a log, a "
+            "square root or a division that meets zero, or an exp that overflows."
+        )
+    if first.validation_loss is not None and (unscored := ~np.isfinite(first.validation_loss)).any():
+        index = problem.settings.validation_set
+        _blame_data(problem.validation_sources, index, unscored & ~failed, "validation loss")
+
+
+def refuse_bad_gradient(job: Job) -> None:
+    """After an early failure, raise if the rate is not to blame."""
+    problem, runs = job.problem, job.state.runs
+    failed = (runs.stop == Stop.NOT_FINITE) & (runs.last_step < problem.model.plan.steps_per_epoch)
+    if not failed.any():
+        return
+    datasets = problem.settings.dataset
+    try:
+        _blame_data(problem.sources, datasets, failed, "loss's gradient")
+    except ValueError:
+        # The loss may mask those values correctly, and have diverged for another reason.
+        if _bad_gradient_leaf(job, np.flatnonzero(failed)[0]):
+            raise
+    immediate = failed.all() and problem.alone_at_fault and not runs.last_step.any()
+    if immediate and (leaf := _bad_gradient_leaf(job, 0)):
+        raise ValueError(
+            f"The loss is finite at the start, but its gradient is not, in {leaf}. A norm, a square "
+            "root or a power has no gradient at zero, and jnp.where passes on NaN from the branch it "
+            "does not take. Start elsewhere, or add a small number as in jnp.sqrt(x + 1e-12)."
+        )
+
+
+def _blame_data(sources: Sequence[Source], index: np.ndarray, failed: np.ndarray, what: str) -> None:
+    """A data set is suspect only if every run on it failed."""
+    for dataset in np.setdiff1d(index[failed], index[~failed]) if sources else ():
+        refuse_non_finite(sources[dataset], what)
+
+
+def _blame_params(job: Job) -> None:
+    for name, leaf in zip(job.problem.layout.names, job.state.params, strict=True):
+        if not np.isfinite(leaf[0]).all():
+            raise ValueError(f"The start must be finite in {leaf.dtype}, but {name} is not.")
+
+
+def _bad_gradient_leaf(job: Job, run: int) -> str | None:
+    problem = job.problem
+    params, settings = take((problem.starts, problem.settings), run)
+    start = problem.model.project(params) if problem.model.project else params
+    gradient = score.training_slope(problem.model, start, settings).gradient
+    leaves = zip(problem.layout.names, gradient, strict=True)
+    return next((name for name, leaf in leaves if not np.isfinite(leaf).all()), None)

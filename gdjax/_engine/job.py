@@ -1,0 +1,174 @@
+"""Advances one problem's runs in chunks, and keeps what they record."""
+
+import math
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from gdjax._engine import sizing
+from gdjax._engine.loop import Records
+from gdjax._engine.rewind import rewind
+from gdjax._engine.state import NEVER, Scores
+from gdjax._engine.tile import Runner, Snapshot, take, to_host
+from gdjax._engine.workers import Workers
+from gdjax._problem.problem import Problem
+from gdjax._status import Stop
+from gdjax._types import Leaves, PyTree
+
+# Long enough to hide the cost of a call, short enough for Ctrl-C and the bar.
+CHUNK_SECONDS = 0.1
+# A narrower tile needs compiling, which only pays with this much work left.
+_NARROWING_ELEMENTS = 2**24
+
+
+class _Tile(NamedTuple):
+    members: np.ndarray
+    now: Snapshot
+    before: Snapshot  # a chunk earlier, for `rewind`
+
+    @property
+    def alive(self) -> bool:
+        return bool((np.asarray(self.now.runs.stop) == Stop.RUNNING).any())
+
+
+class Job:
+    """Stacked arrays here have one entry for each run; records have time as their first axis."""
+
+    def __init__(self, problem: Problem, workers: Workers) -> None:
+        self.problem, self._workers = problem, workers
+        self.everyone = np.arange(len(problem.members))
+        width = sizing.tile_width(problem.model, len(self.everyone))
+        self._widest = self._runner = Runner(problem, width, workers.shuffler)
+        self._tiles: list[_Tile] = []
+        self.step = 0
+
+        begun = workers.map(self._runner.begin, self._runner.split(self.everyone))
+        runs, shown, first = self._join([(s.runs, s.shown, scores) for s, scores in begun])
+        self._state = Snapshot(0, runs, shown)
+        if problem.model.plan.batch_size:
+            first = first._replace(loss=self.assess(self._state.params, self.everyone).loss)
+        self.history: Scores = _timeline(first, problem.epochs + 1)
+        kept = self._state.params if problem.model.plan.keeps_trajectory else []
+        self.trajectory: Leaves = _timeline(kept, problem.steps + 1)
+        finite = np.isfinite(first.loss)
+        for leaf in self._state.params:
+            finite &= np.isfinite(leaf).all(axis=tuple(range(1, leaf.ndim)))
+        self.retire(self.everyone[~finite], Stop.BAD_START)
+
+    @property
+    def state(self) -> Snapshot:
+        """All runs, on the host."""
+        tiles = self._tiles
+        if tiles and self._state.step < self.step:
+            members = np.concatenate([tile.members for tile in tiles])
+            moved = self._join([tile.now[1:] for tile in tiles], len(members))
+            if not np.array_equal(members[: len(self.everyone)], self.everyone):
+                moved = jax.tree.map(lambda a, b: _put(a, members, b), self._state[1:], moved)
+            self._state = Snapshot(self.step, *take(moved, slice(len(self.everyone))))
+        return self._state
+
+    @property
+    def alive(self) -> np.ndarray:
+        return self.everyone[self.state.runs.stop == Stop.RUNNING]
+
+    @property
+    def steps_done(self) -> np.ndarray:
+        return np.minimum(self.state.runs.last_step, self.step)
+
+    def latest_scores(self) -> np.ndarray:
+        """Each run's validation loss, or else its loss, at the last epoch that it finished."""
+        history = self.history
+        timeline = history.loss if history.validation_loss is None else history.validation_loss
+        return timeline[self.steps_done // self.problem.model.plan.steps_per_epoch, self.everyone]
+
+    def retire(self, runs: np.ndarray, reason: Stop) -> None:
+        """Stop these runs where they are."""
+        if len(runs):
+            state = self.state
+            stopped = state.runs._replace(
+                last_step=_put(state.runs.last_step, runs, self.step),
+                stop=_put(state.runs.stop, runs, reason),
+                failed_step=_put(state.runs.failed_step, runs, NEVER),
+            )
+            self._state, self._tiles = state._replace(runs=stopped), []
+
+    def assess(self, params: Leaves, runs: np.ndarray) -> Scores:
+        """Score `params[runs]`."""
+
+        def assess_tile(members: np.ndarray) -> Scores:
+            return self._widest.assess(*take((params, self.problem.settings), members))
+
+        return self._join(self._workers.map(assess_tile, self._widest.split(runs)), len(runs))
+
+    def run_to(self, target: int) -> Iterator[None]:
+        """Advance the runs that are alive, pausing after each chunk."""
+        self._repack()
+        while self.step < target and (alive := [tile for tile in self._tiles if tile.alive]):
+            runner, start = self._runner, self.step
+            stop = min(target, runner.reach(start), start + runner.programs.chunk_steps)
+            began = time.perf_counter()
+            advanced = iter(self._workers.map(lambda tile, to=stop: self._advance(tile, to), alive))
+            tiles = [next(advanced) if tile.alive else tile for tile in self._tiles]
+            # One assignment, so that Ctrl-C finds either this chunk or the last.
+            self._tiles, self.step = tiles, stop
+            seconds = (time.perf_counter() - began) / math.ceil(len(alive) / self._workers.count)
+            # Growth is capped, as a short chunk may not have met the cost of an epoch's end.
+            most = max(runner.programs.chunk_steps, 8 * (stop - start))
+            runner.programs.chunk_steps = max(1, min(most, int((stop - start) * CHUNK_SECONDS / seconds)))
+            yield
+
+    def _repack(self) -> None:
+        """Put the runs that are alive into as few tiles as hold them."""
+        alive, runner = self.alive, self._runner
+        work = (self.problem.steps - self.step) * sizing.step_elements(self.problem.model)
+        width = sizing.tile_width(self.problem.model, max(1, len(alive)))
+        if width <= runner.width // 2 and work * runner.width >= _NARROWING_ELEMENTS:
+            # Powers of two, so that few widths are ever compiled.
+            narrow = 2 ** math.ceil(math.log2(width))
+            self._runner, self._tiles = Runner(self.problem, narrow, self._workers.shuffler), []
+        groups = self._runner.split(alive)
+        if len(groups) != len(self._tiles):
+            state = self.state
+            snapshots = (Snapshot(self.step, *take(state[1:], members)) for members in groups)
+            self._tiles = [_Tile(m, now, now) for m, now in zip(groups, snapshots, strict=True)]
+
+    def _advance(self, tile: _Tile, stop: int) -> _Tile:
+        now, records = self._runner.advance(tile.now, stop)
+        self._record(tile, records, stop)
+        earlier = tile.now, tile.before
+        now = rewind(self._runner, tile.members, now, earlier, self._workers.check_cancelled)
+        return _Tile(tile.members, now, tile.now)
+
+    def _record(self, tile: _Tile, records: Records, stop: int) -> None:
+        start, per_epoch = tile.now.step, self.problem.model.plan.steps_per_epoch
+        for timelines, buffers, first, last in (
+            (self.history, records.scores, start // per_epoch, stop // per_epoch),
+            (self.trajectory, records.trajectory, start, stop),
+        ):
+            for timeline, buffer in zip(*map(jax.tree.leaves, (timelines, buffers)), strict=True):
+                timeline[first + 1 : last + 1, tile.members] = buffer[:, : last - first].swapaxes(0, 1)
+
+    def _join(self, tiles: list[PyTree], runs: int | None = None) -> PyTree:
+        """Stack tiles on the host, without the copies that filled the last."""
+        size = len(self.everyone) if runs is None else runs
+        if len(tiles) == 1:
+            return take(tiles[0], slice(size))
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[:size], *to_host(tiles))
+
+
+def _timeline(first: PyTree, length: int) -> PyTree:
+    def allocate(entry: np.ndarray) -> np.ndarray:
+        timeline = np.zeros((length, *entry.shape), entry.dtype)  # uses memory only as it fills
+        timeline[0] = entry
+        return timeline
+
+    return jax.tree.map(allocate, first)
+
+
+def _put(array: np.ndarray, runs: np.ndarray, values: PyTree) -> np.ndarray:
+    changed = array.copy()
+    changed[runs] = values
+    return changed

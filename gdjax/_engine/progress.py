@@ -1,0 +1,63 @@
+"""The progress bar."""
+
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gdjax._engine.job import Job
+
+_PATIENCE_SECONDS = 1.0
+
+
+class Progress:
+    def __init__(self, wanted: bool | None) -> None:
+        watched = "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())
+        self._wanted = bool(watched) if wanted is None else wanted
+        self._due = time.monotonic() + (0 if wanted else _PATIENCE_SECONDS)
+        self._bar: Any = None
+
+    def update(self, jobs: Sequence[Job]) -> None:
+        if not self._wanted or time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + 0.1
+        done = sum(job.step for job in jobs)
+        if self._bar is None:
+            self._bar = _open_bar(done, sum(job.problem.steps for job in jobs), _describe(jobs))
+        self._bar.set_postfix_str(_describe(jobs), refresh=False)
+        self._bar.update(done - self._bar.n)
+
+    def close(self, jobs: Sequence[Job]) -> None:
+        if self._bar is not None:
+            self._due = 0
+            self.update(jobs)
+            self._bar.close()
+
+
+def _open_bar(done: int, total: int, description: str) -> Any:
+    from tqdm import tqdm  # Most calls end before they need it.
+
+    class Bar(tqdm):
+        monitor_interval = 0  # Its monitor thread would outlive the call.
+
+    return Bar(
+        total=total,
+        initial=done,
+        postfix=description,
+        unit=" steps",
+        unit_scale=total >= 10_000,
+        mininterval=0,
+        miniters=0,
+        dynamic_ncols=True,
+    )
+
+
+def _describe(jobs: Sequence[Job]) -> str:
+    name = "validation loss" if jobs[0].problem.model.validation else "loss"
+    latest = np.concatenate([job.latest_scores() for job in jobs])
+    if len(latest) == 1:
+        return f"{name} {latest[0]:.4g}"
+    alive = sum(len(job.alive) for job in jobs)
+    return f"{alive}/{len(latest)} alive, best {np.fmin.reduce(latest):.4g}"

@@ -1,0 +1,93 @@
+"""Calls the compiled programs for tiles: runs that advance side by side."""
+
+from concurrent.futures import Executor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gdjax._engine import sizing
+from gdjax._engine.loop import Chunk, Records
+from gdjax._engine.order import Orders
+from gdjax._engine.programs import order_padding, programs_for
+from gdjax._engine.state import Run, Scores
+from gdjax._problem.problem import Problem, Settings
+from gdjax._types import Leaves, PyTree
+
+
+class Snapshot(NamedTuple):
+    """Runs at one step."""
+
+    step: int
+    runs: Run
+    shown: Leaves | None  # the parameters to score and return, if not `runs.params`
+
+    @property
+    def params(self) -> Leaves:
+        return self.shown or self.runs.params
+
+
+def to_host(tree: PyTree) -> PyTree:
+    return jax.tree.map(np.asarray, tree)
+
+
+def take(tree: PyTree, runs: Any) -> PyTree:
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[runs], tree)
+
+
+def where(chosen: np.ndarray, tree: PyTree, otherwise: PyTree) -> PyTree:
+    """The chosen runs from `tree`, the others from `otherwise`."""
+    return jax.tree.map(
+        lambda a, b: np.where(chosen.reshape(-1, *[1] * (a.ndim - 1)), a, b), tree, otherwise
+    )
+
+
+class Runner:
+    """One problem's programs, for tiles of one width."""
+
+    def __init__(self, problem: Problem, width: int, shuffler: Executor) -> None:
+        model, seeds = problem.model, problem.settings.seed
+        self.problem, self.width = problem, width
+        own_orders = model.plan.shuffle and bool((seeds != seeds[0]).any())
+        self.geometry = sizing.geometry(model, width, own_orders)
+        self.programs = programs_for(model, self.geometry, problem.settings)
+        self._arrays = jax.tree.leaves(model)
+        self._orders = Orders(
+            model.plan.rows or 0,
+            self.geometry.epochs,
+            order_padding(model, self.geometry),
+            problem.epochs,
+            shuffler,
+        )
+
+    def split(self, runs: np.ndarray) -> list[np.ndarray]:
+        """Cut `runs` into tiles, filling the last with copies of its last run."""
+        padded = np.concatenate([runs, np.repeat(runs[-1:], -len(runs) % self.width)])
+        return list(padded.reshape(-1, self.width))
+
+    def begin(self, members: np.ndarray) -> tuple[Snapshot, Scores]:
+        arguments = take((self.problem.starts, self.problem.settings), members)
+        runs, scores, shown = self.programs.begin(self._arrays, *arguments)
+        return Snapshot(0, runs, shown), scores
+
+    def assess(self, params: Leaves, settings: Settings) -> Scores:
+        return to_host(self.programs.assess(self._arrays, params, settings))
+
+    def reach(self, step: int) -> int:
+        """The furthest that one chunk can go from `step`."""
+        plan, window = self.problem.model.plan, self.geometry.epochs
+        end = (step // plan.steps_per_epoch // window + 1) * window * plan.steps_per_epoch
+        return min(end, step + self.geometry.steps) if plan.keeps_trajectory else end
+
+    def advance(self, snapshot: Snapshot, stop: int) -> tuple[Snapshot, Records]:
+        """One chunk, which must be within reach."""
+        plan, order = self.problem.model.plan, None
+        epoch = snapshot.step // plan.steps_per_epoch
+        epoch -= epoch % self.geometry.epochs
+        if self.geometry.own_orders:
+            order = self._orders.stacked(np.asarray(snapshot.runs.settings.seed), epoch)
+        elif plan.shuffle:
+            order = self._orders.shared(int(self.problem.settings.seed[0]), epoch)
+        chunk = Chunk(np.int32(snapshot.step), np.int32(stop), order, np.int32(epoch))
+        runs, records, shown = self.programs.advance(self._arrays, snapshot.runs, chunk)
+        return Snapshot(stop, runs, shown), to_host(records)

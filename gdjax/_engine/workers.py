@@ -1,0 +1,54 @@
+"""The threads of one call. XLA runs a small loop on one core, and releases the GIL meanwhile."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from typing import Any, Self, TypeVar
+
+import jax
+
+from gdjax._problem.memory import cores
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
+
+class Workers:
+    def __init__(self) -> None:
+        self.count = cores()
+        # Tiles wait for row orders, so the two cannot share threads.
+        self.shuffler = ThreadPoolExecutor(min(2, self.count))
+        self._pool = ThreadPoolExecutor(self.count)
+        self._cancelled = threading.Event()
+        self._x64 = jax.config.jax_enable_x64  # may be set for this thread alone
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        self.shuffler.shutdown(cancel_futures=True)
+
+    def map(self, function: Callable[[Item], Value], items: Sequence[Item]) -> list[Value]:
+        """On Ctrl-C or an error, drops what has not started and waits for the rest."""
+        if len(items) == 1:
+            return [function(items[0])]
+
+        def call(item: Item) -> Value:
+            self.check_cancelled()
+            with jax.enable_x64(self._x64):
+                return function(item)
+
+        futures = []
+        try:
+            futures.extend(self._pool.submit(call, item) for item in items)
+            return [future.result() for future in futures]
+        except BaseException:
+            self._cancelled.set()
+            wait(futures)
+            self._cancelled.clear()
+            raise
+
+    def check_cancelled(self) -> None:
+        if self._cancelled.is_set():
+            raise CancelledError

@@ -1,0 +1,102 @@
+"""`minimize`: one run."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import optax
+
+from gdjax._engine.driver import Pauses, solve
+from gdjax._engine.job import Job
+from gdjax._engine.verdict import conclude
+from gdjax._problem.grid import single_run
+from gdjax._problem.options import check_options, flag, function
+from gdjax._problem.problem import build_problems
+from gdjax._problem.traced import refuse_transformations
+from gdjax._result import DivergedError, Interrupted, Result
+from gdjax._status import Status, Stop
+from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
+
+
+def minimize(
+    loss: Function,
+    params: PyTree,
+    data: PyTree = None,
+    *,
+    optimizer: OptimizerLike = optax.sgd,
+    learning_rate: LearningRate | None = None,
+    steps: int | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    gtol: float | None = None,
+    validation_data: PyTree = None,
+    validation_loss: Function | None = None,
+    metrics: Mapping[str, Function] | None = None,
+    patience: int | None = None,
+    trajectory: bool = False,
+    project: Function | None = None,
+    throw: bool = True,
+    callback: Callable[[Result], bool | None] | None = None,
+    progress: bool | None = None,
+) -> Result:
+    """Minimise `loss` by gradient descent, as compiled code.
+
+    >>> import gdjax as gd
+    >>> run = gd.minimize(lambda x: (x - 1) ** 2 + 1, 3, learning_rate=0.2, steps=10)
+    >>> print(f"{run.params:.3f}")
+    1.012
+
+    Args:
+        loss: A JAX function that returns one number. It is called as `loss(params)` without data,
+            `loss(params, *batch)` when `data` is a tuple, and `loss(params, batch)` otherwise. If
+            it has a parameter named `key`, it gets a fresh PRNG key at each step.
+        params: The start: a number, an array or any pytree.
+        data: Arrays, DataFrames or a pytree of them, with rows along the first axis.
+        optimizer: A function of the learning rate that returns an optax optimizer, such as
+            `optax.adam`, or a ready optimizer, such as `optax.lbfgs()`.
+        learning_rate: A number, an optax schedule, or "auto". A ready optimizer takes none.
+        steps: How many updates to make. Give this or `epochs`.
+        epochs: How many passes to make over the data. Without mini-batches, one step each.
+        batch_size: Rows in a step: None for batch descent, 1 for SGD.
+        shuffle: Whether each epoch takes the rows in a new order.
+        seed: Decides the row orders and the keys.
+        gtol: Stop at the first point whose gradient has a 2-norm below this. With mini-batches,
+            the gradient on all the data is checked at the end of each epoch.
+        validation_data: Shaped like `data`; scored at the start and after each epoch.
+        validation_loss: `f(params, *validation_data)`, lower is better. The default is the loss.
+        metrics: More scores for the history, by name, on the validation data or else the data.
+        patience: Stop after this many epochs without a better validation loss, and return the
+            best parameters.
+        trajectory: Whether to keep the parameters at the start and after every step.
+        project: `params -> params`, applied to the start and after each update.
+        throw: Whether divergence raises. If False, the result is returned.
+        callback: Called with the result so far after each epoch. Returning True stops the run.
+        progress: Whether to show a bar. None shows one in a terminal or notebook after a second.
+
+    Raises:
+        DivergedError: The run diverged.
+        Interrupted: Ctrl-C was pressed. Like `DivergedError`, it has the work so far as `.result`.
+    """
+    refuse_transformations("minimize")
+    options = check_options(locals())
+    throw = flag("throw", throw)
+    if callback is not None:
+        function("callback", callback)
+    grid = single_run(options)
+    settings = {"learning_rate": grid["learning_rate"][0]}
+    (problem,) = build_problems(options, grid)
+
+    def call_back(jobs: Sequence[Job], share: float) -> None:
+        (job,) = jobs
+        if callback and callback(conclude(job).result(0, settings)):
+            job.retire(job.alive, Stop.CALLBACK)
+
+    per_epoch = problem.model.plan.steps_per_epoch
+    epoch_ends = (min(1, e * per_epoch / problem.steps) for e in range(1, problem.epochs + 1))
+    (outcome,), interrupted = solve([problem], Pauses(epoch_ends if callback else (), call_back))
+    result = outcome.result(0, settings)
+    if interrupted:
+        raise Interrupted(result.message, result)
+    if throw and result.status == Status.diverged:
+        raise DivergedError(result.message, result)
+    return result

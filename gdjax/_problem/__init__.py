@@ -1,0 +1,1 @@
+"""Turns arguments into checked, immutable problems. Nothing deeper checks again."""

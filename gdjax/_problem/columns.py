@@ -1,0 +1,123 @@
+"""Reads one array of data as users hold it, and names the entry that cannot be used."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Label:
+    """What a message calls an array and its columns."""
+
+    name: str
+    columns: tuple[Any, ...] | None = None
+
+    def column(self, index: tuple[int, ...]) -> str:
+        if not index:
+            return self.name
+        position = int(index[0]) if len(index) == 1 else tuple(map(int, index))
+        shown = self.columns[index[0]] if self.columns else position
+        return f"{self.name}, column {shown!r}"
+
+
+def column_names(source: Any) -> tuple[Any, ...] | None:
+    return tuple(source.columns) if hasattr(source, "columns") else None
+
+
+def to_array(source: Any, name: str) -> Any:
+    """A numeric array, not copied where it already is one. Missing values become NaN."""
+    if isinstance(source, jax.Array):
+        return source
+    if hasattr(source, "toarray"):
+        raise TypeError(f"{name} is a sparse matrix, but data must be dense: use .toarray().")
+    if isinstance(source, np.ma.MaskedArray) and np.ma.is_masked(source):
+        return source.astype(np.result_type(source.dtype, np.float32)).filled(np.nan)
+    if hasattr(source, "iloc") and source.ndim == 2 and len(set(source.dtypes)) > 1:
+        # Mixed columns would be read as Python objects, one at a time.
+        columns = [to_array(x, f"{name}, column {title!r}") for title, x in source.items()]
+        return np.stack(columns, axis=1)
+    try:
+        array = np.asarray(source)
+    except ValueError as error:
+        raise ValueError(f"{name} has rows of different lengths: pad them to one.") from error
+    if array.dtype.kind in "biufc" or jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    return _from_objects(source, array, Label(name, column_names(source)))
+
+
+def _from_objects(source: Any, array: np.ndarray, label: Label) -> np.ndarray:
+    if isinstance(source, list):  # NumPy turns every entry into text if one is.
+        array = np.array(source, dtype=object)
+    if array.dtype == object:
+        # pandas is not imported, so its missing value is known by name.
+        missing = [type(value).__name__ == "NAType" for value in array.flat]
+        array = np.where(np.reshape(missing, array.shape), np.array(None), array)
+    for index, value in np.ndenumerate(array):
+        usable = isinstance(value, numbers.Number | np.bool_ | None)
+        if array.dtype != object or not usable:
+            kind = "text" if isinstance(value, str | bytes) else f"a {type(value).__name__}"
+            row = f" in row {index[0]}" if index else ""
+            raise TypeError(
+                f"{label.column(index[1:])} holds {kind} ({str(value)!r:.40}{row}), but data must "
+                "be numbers. Drop it or encode it: pandas.get_dummies for categories, the time "
+                "since a start for dates."
+            )
+    integral = all(isinstance(value, numbers.Integral) for value in array.flat)
+    return array.astype(int if integral else float)
+
+
+def refuse_lossy_cast(array: np.ndarray, dtype: np.dtype, label: Callable[[int], Label]) -> None:
+    """Refuse a cast to 32 bits that would destroy a column. `array` is (data sets, rows, ...)."""
+    if array.dtype.kind in "iu":
+        bounds = np.iinfo(dtype)
+        if array.size == 0 or bounds.min <= array.min() <= array.max() <= bounds.max:
+            return
+        lost, fault = ((array < bounds.min) | (array > bounds.max)).any(axis=1), "does not fit in"
+    elif array.dtype.kind == "f":
+        lost, fault = _too_fine(array), "varies too little for its size to survive in"
+    else:
+        return
+    if lost.any():
+        raise _cast_error(array, lost, label, f"{fault} {dtype}")
+
+
+def overflow_error(array: np.ndarray, dtype: np.dtype, label: Callable[[int], Label]) -> ValueError:
+    lost = (np.isfinite(array) & (np.abs(array) > np.finfo(dtype).max)).any(axis=1)
+    return _cast_error(array, lost, label, f"does not fit in {dtype}")
+
+
+def _too_fine(array: np.ndarray) -> np.ndarray:
+    """Which columns float32 would round by more than a thousandth of their range."""
+    tolerance = 1e-3
+
+    def extent(values: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
+        low, high = np.fmin.reduce(values, axis), np.fmax.reduce(values, axis)
+        return high - low, np.maximum(np.abs(low), np.abs(high))
+
+    with np.errstate(all="ignore"):
+        # A column that varies enough within a few rows varies enough in all, so few are read whole.
+        spread, size = extent(array[:, :: max(1, array.shape[1] // 16)], 1)
+        lost = ~(spread * tolerance >= size * np.finfo(np.float32).eps)
+        suspects = np.moveaxis(array, 1, -1)[lost]
+        spread, size = extent(suspects, -1)
+        error = np.fmax.reduce(np.abs(suspects - suspects.astype(np.float32)), -1)
+        # A constant column may carry float64's own rounding noise.
+        varies = spread > 16 * size * np.finfo(np.float64).eps
+        lost[lost] = varies & np.isfinite(error) & (error > spread * tolerance)
+    return lost
+
+
+def _cast_error(array: np.ndarray, lost: np.ndarray, label: Callable[[int], Label], fault: str) -> ValueError:
+    dataset, *column = np.argwhere(lost)[0]
+    values = array[dataset, :, *column]
+    return ValueError(
+        f"{label(dataset).column(tuple(column))} runs from {np.nanmin(values)} to "
+        f"{np.nanmax(values)}, which {fault}, the type JAX computes in. Centre and scale it "
+        "(subtract its mean, divide by its standard deviation), or enable 64 bits with "
+        "jax.config.update('jax_enable_x64', True)."
+    )

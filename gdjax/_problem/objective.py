@@ -1,0 +1,110 @@
+"""Calls a user's loss or metric in the way that its signature asks for."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gdjax._problem.broadcast import refuse_accidental_broadcast
+from gdjax._problem.data import Data
+from gdjax._problem.params import Layout
+from gdjax._problem.traced import Traced, float_shape, trace
+from gdjax._types import Function, Leaves
+
+
+def parameters_of(function: Function) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:  # Some built-in functions have no signature.
+        return {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """A function of the parameters and a batch that returns one number."""
+
+    name: str
+    function: Function
+    layout: Layout
+    data: Data | None
+    fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # keywords, compiled in
+    varying: tuple[str, ...] = ()  # keywords that each run sets to a float
+
+    @functools.cached_property
+    def key_parameter(self) -> inspect.Parameter | None:
+        parameters = parameters_of(self.function)
+        # A data array that happens to be called `key` arrives by position.
+        positional = 1 + (len(self.data.arguments(self.data.arrays)) if self.data else 0)
+        by_position = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        return None if "key" in by_position[:positional] else parameters.get("key")
+
+    def __call__(
+        self, params: Leaves, batch: Leaves, keywords: Mapping[str, Any], key: Any = None
+    ) -> jax.Array:
+        """Without `key` it scores: an optional key is left out, and a required one is fixed."""
+        arguments = self.layout.rebuild(params), *(self.data.arguments(batch) if self.data else ())
+        keywords = {**self.fixed, **keywords}
+        wanted = self.key_parameter
+        if wanted and (key is not None or wanted.default is wanted.empty):
+            keywords["key"] = jax.random.key(0) if key is None else key
+        try:
+            value = self.function(*arguments, **keywords)
+        except TypeError:
+            self._refuse_signature(arguments, keywords)
+            raise
+        return self._one_number(value)
+
+    def trace(self, params: Leaves, rows: int | None, *, training: bool = False) -> Traced:
+        """For batches of `rows` rows: `traced(params, batch, keywords[, key])`."""
+        keywords = {name: float_shape() for name in self.varying}
+        key = [jax.eval_shape(jax.random.key, 0)] if training and self.key_parameter else []
+
+        def trace_for(rows: int | None) -> Traced:
+            batch = self.data.batch_shapes(rows) if self.data and rows else []
+            return trace(self.name, self, params, batch, keywords, *key)
+
+        traced = trace_for(rows)
+        refuse_accidental_broadcast(self.name, traced, rows, trace_for)
+        return traced
+
+    def _refuse_signature(self, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> None:
+        try:
+            inspect.signature(self.function).bind(*arguments, **keywords)
+        except TypeError as error:
+            raise TypeError(
+                f"{self.name} is called with the parameters and {len(arguments) - 1} data "
+                f"argument(s), but it takes ({', '.join(parameters_of(self.function))}): {error}. "
+                "A tuple such as data=(X, y) gives one argument for each array; any other data "
+                "is one argument."
+            ) from None
+
+    def _one_number(self, value: Any) -> jax.Array:
+        if value is None:
+            raise TypeError(f"{self.name} returned None. Add a `return` that gives one number.")
+        if not (hasattr(value, "shape") or isinstance(value, int | float | complex)):
+            raise TypeError(
+                f"{self.name} must return one scalar, but returned a {type(value).__name__}. "
+                "Put other scores in metrics={name: function}."
+            )
+        value = jnp.asarray(value)
+        if value.size != 1 or (value.ndim and self.data):
+            raise ValueError(
+                f"{self.name} must return a scalar, but returned shape {value.shape}. Reduce it "
+                "with jnp.mean or jnp.sum."
+            )
+        if jnp.iscomplexobj(value):
+            raise TypeError(
+                f"{self.name} must return a real scalar, but returned {value.dtype}. Use "
+                "jnp.abs(error) ** 2."
+            )
+        if self.name == "loss" and not jnp.issubdtype(value.dtype, jnp.floating):
+            raise TypeError(
+                f"loss must return a float, but returned {value.dtype}, which has no gradient."
+            )
+        # Half precision could not add up an epoch's losses.
+        dtype = value.dtype if value.dtype == jnp.float64 else jnp.float32
+        return jax.lax.convert_element_type(value.reshape(()) if value.ndim else value, dtype)

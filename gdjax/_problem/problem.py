@@ -1,0 +1,244 @@
+"""Sorts the runs of a grid into problems: groups of runs that share one compiled program."""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gdjax._problem import data, params
+from gdjax._problem.data import Data, Source
+from gdjax._problem.grid import Axis, Grid, Unset
+from gdjax._problem.model import Model, build_model
+from gdjax._problem.objective import Objective, parameters_of
+from gdjax._problem.optimizer import Optimizer, is_ready
+from gdjax._problem.options import Options, is_real
+from gdjax._problem.params import Layout, identity
+from gdjax._problem.traced import shape_of
+from gdjax._types import Leaves
+
+MAX_STEPS = 2**31 - 2
+MAX_BYTES = 8 * 2**30
+
+# The grid names that change the loss at the start.
+_START_NAMES = ("params", "data", "loss.")
+
+
+class Settings(NamedTuple):
+    """The values that differ between runs without changing the code. One entry a run."""
+
+    optimizer: dict[str, Any]
+    loss: dict[str, Any]
+    seed: Any
+    dataset: Any
+    validation_set: Any
+    gtol: Any
+    patience: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    members: np.ndarray  # its runs' places in the grid
+    model: Model
+    settings: Settings
+    layout: Layout
+    starts: Leaves  # one entry a run
+    steps: int
+    options: Options
+    # For messages about bad values.
+    sources: Sequence[Source]
+    validation_sources: Sequence[Source]
+    alone_at_fault: bool  # whether a bad start spoils the whole call
+
+    @property
+    def epochs(self) -> int:
+        return -(-self.steps // self.model.plan.steps_per_epoch)
+
+
+def build_problems(options: Options, grid: Grid) -> list[Problem]:
+    builder = _Builder(options, grid)
+    everyone = np.arange(len(grid["seed"].index))
+    problems = list(builder.problems(everyone, builder.float_names))
+    _refuse_too_large(problems)
+    return problems
+
+
+class _Builder:
+    def __init__(self, options: Options, grid: Grid) -> None:
+        self.options, self.grid = options, grid
+        self.starts = params.Starts(grid["params"].values)
+        self.sources = {name: _read_data(name, grid[name]) for name in ("data", "validation_data")}
+        self.placed: dict[Hashable, tuple[Data, list[Source]]] = {}
+        # Integers stay concrete: they may be sizes. One among floats, as in [0, 0.1], is a float.
+        self.float_names = frozenset(
+            name
+            for name, axis in grid.items()
+            if (name == "learning_rate" or "." in name)
+            and any(isinstance(value, float) for value in axis.values)
+        )
+
+    def problems(self, runs: np.ndarray, floats: frozenset[str]) -> Iterator[Problem]:
+        for members in self._groups(runs, floats):
+            try:
+                yield self._problem(members, floats)
+            except (TypeError, ValueError):
+                # The function may need a value concrete, as `if l2 > 0` does.
+                if not floats or not self._builds(members[:1], frozenset()):
+                    raise
+                usable = {name for name in floats if self._builds(members[:1], frozenset({name}))}
+                yield from self.problems(members, frozenset(usable if usable < floats else ()))
+
+    def _builds(self, members: np.ndarray, floats: frozenset[str]) -> bool:
+        try:
+            self._problem(members, floats)
+        except (TypeError, ValueError):
+            return False
+        return True
+
+    def _groups(self, runs: np.ndarray, floats: frozenset[str]) -> list[np.ndarray]:
+        group = np.zeros(len(runs), int)
+        for name, axis in self.grid.items() if len(runs) > 1 else ():
+            if len(axis.values) > 1 and name != "seed":
+                numbers: dict[Hashable, int] = {}
+                kinds = [numbers.setdefault(k, len(numbers)) for k in self._kinds(name, floats)]
+                combined = group * len(numbers) + np.array(kinds)[axis.index[runs]]
+                group = np.unique(combined, return_inverse=True)[1]
+        return np.split(runs[np.argsort(group, kind="stable")], np.bincount(group).cumsum()[:-1])
+
+    def _kinds(self, name: str, floats: frozenset[str]) -> Iterable[Hashable]:
+        """For each value of an axis, a key that is equal where the values can share a program."""
+        if name == "params":
+            return self.starts.kinds
+        if name in self.sources:
+            return (source and source.key for source in self.sources[name])
+        values = self.grid[name].values
+        return (float if name in floats and is_real(value) else identity(value) for value in values)
+
+    def _problem(self, members: np.ndarray, floats: frozenset[str]) -> Problem:
+        options, grid, first = self.options, self.grid, members[0]
+        layout, starts = self.starts.stack(grid["params"].index[members])
+        training, sources, dataset = self._data("data", members, None)
+        like = sources[0] if sources else None
+        validation, held_out, validation_set = self._data("validation_data", members, like)
+        _refuse_missing_data(options, grid["batch_size"][first], training, validation)
+
+        fixed, varying = self._keywords("optimizer", members, floats)
+        _refuse_wrong_keywords(grid["optimizer"][first], {**fixed, **varying})
+        shapes = [shape_of(leaf, leaf.shape[1:]) for leaf in starts]
+        optimizer = Optimizer(grid["optimizer"][first], fixed, tuple(varying), layout, shapes)
+        optimizer.traits  # noqa: B018 (tracing it now refuses a bad one before any work)
+        loss_fixed, loss_varying = self._keywords("loss", members, floats)
+        loss = Objective("loss", options.loss, layout, training, loss_fixed, tuple(loss_varying))
+        model = build_model(options, loss, optimizer, validation, grid["batch_size"][first])
+
+        settings = Settings(
+            optimizer=varying,
+            loss=loss_varying,
+            seed=np.array(grid["seed"].values, np.uint32)[grid["seed"].index[members]],
+            dataset=dataset,
+            validation_set=validation_set,
+            gtol=np.full(len(members), options.gtol or 0, model.score_dtype),
+            patience=np.full(len(members), min(options.patience or 0, MAX_STEPS), np.int32),
+        )
+        steps = options.steps or (options.epochs or 0) * model.plan.steps_per_epoch
+        alone = not any(x.title for name, x in grid.items() if name.startswith(_START_NAMES))
+        return Problem(
+            members, model, settings, layout, starts, steps, options, sources, held_out, alone
+        )
+
+    def _keywords(
+        self, owner: str, members: np.ndarray, floats: frozenset[str]
+    ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """The keywords for the optimizer or the loss: those compiled in, and each run's floats."""
+        fixed, varying = {}, {}
+        for name, axis in sorted(self.grid.items()):
+            full_name = "optimizer.learning_rate" if name == "learning_rate" else name
+            prefix, _, keyword = full_name.partition(".")
+            if prefix != owner or not keyword or (value := axis[members[0]]) is Unset:
+                continue
+            if name in floats and is_real(value):
+                values = [axis.values[position] for position in axis.index[members]]
+                varying[keyword] = params.as_floats(np.array(values, float))
+            elif value is not None or name != "learning_rate":
+                fixed[keyword] = value
+        return fixed, varying
+
+    def _data(
+        self, name: str, members: np.ndarray, like: Source | None
+    ) -> tuple[Data | None, list[Source], np.ndarray]:
+        """The data sets that these runs use, and which of them each run gets."""
+        used, index = np.unique(self.grid[name].index[members], return_inverse=True)
+        sources = [source for position in used if (source := self.sources[name][position])]
+        if not sources:
+            return None, [], index.astype(np.int32)
+        key = name, used.tobytes(), like and like.key
+        if key not in self.placed:
+            if like:
+                sources = [data.conform(source, like) for source in sources]
+            self.placed[key] = data.place(sources), sources
+        return *self.placed[key], index.astype(np.int32)
+
+
+def _read_data(name: str, axis: Axis) -> list[Source | None]:
+    return [
+        None if value is None else data.read(value, f"grid[{name!r}][{i}]" if axis.title else name)
+        for i, value in enumerate(axis.values)
+    ]
+
+
+def _refuse_missing_data(
+    options: Options, batch_size: int | None, training: Data | None, validation: Data | None
+) -> None:
+    for name in ("patience", "validation_loss"):
+        if getattr(options, name) is not None and validation is None:
+            raise ValueError(f"{name} needs validation_data, such as (X_val, y_val).")
+    if training is None and batch_size is not None:
+        raise ValueError(f"batch_size={batch_size} needs data to cut into batches, such as (X, y).")
+    if training is None and validation is not None and options.validation_loss is None:
+        raise ValueError("validation_data needs data too, or a validation_loss that takes it.")
+
+
+def _refuse_wrong_keywords(optimizer: Any, keywords: Mapping[str, Any]) -> None:
+    if is_ready(optimizer):
+        if keywords:
+            raise ValueError(
+                f"A ready optimizer, such as optax.adam(0.01), takes no {' or '.join(keywords)}. "
+                "Pass the function instead: optimizer=optax.adam, learning_rate=0.01."
+            )
+        return
+    if "learning_rate" not in keywords:
+        raise ValueError(
+            "learning_rate is needed: give a number such as 0.01, an optax schedule or 'auto'. "
+            "Only a ready optimizer, such as optax.lbfgs(), needs none."
+        )
+    if unknown := keywords.keys() - {"learning_rate", *parameters_of(optimizer)}:
+        raise ValueError(
+            f"The optimizer {getattr(optimizer, '__name__', optimizer)} takes no {min(unknown)}. "
+            "Use a list of dicts as the grid to give each optimizer its own keywords."
+        )
+
+
+def _refuse_too_large(problems: Sequence[Problem]) -> None:
+    def size(shapes: Any) -> int:
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
+
+    needs = {"history": 0, "trajectory": 0, "parameters and optimizer state": 0}
+    for problem in problems:
+        model, runs = problem.model, len(problem.members)
+        columns = 1 + (model.validation is not None) + len(model.metrics)
+        weights = runs * size(model.optimizer.param_shapes)
+        needs["history"] += runs * (problem.epochs + 1) * columns * model.score_dtype.itemsize
+        needs["trajectory"] += weights * (problem.steps + 1) * model.plan.keeps_trajectory
+        state = runs * size(model.optimizer.traits.state_shapes)
+        needs["parameters and optimizer state"] += weights + state
+    if (total := sum(needs.values())) > MAX_BYTES:
+        largest = max(needs, key=lambda name: needs[name])
+        advice = "drop trajectory=True" if largest == "trajectory" else "use fewer runs"
+        raise ValueError(
+            f"This call needs {total / 2**30:,.1f} GiB, mostly for its {largest}, and the limit is "
+            f"{MAX_BYTES // 2**30} GiB. Use fewer steps or epochs, or {advice}."
+        )
+    if (steps := max(problem.steps for problem in problems)) > MAX_STEPS:
+        raise ValueError(f"A run would take {steps:,} steps, and the limit is {MAX_STEPS:,}.")

@@ -1,0 +1,136 @@
+"""What a run gives back, and the errors that carry it."""
+
+import dataclasses
+import pickle
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax._problem.params import Layout
+from gdjax._status import Status, Stop
+from gdjax._table import Printable, Table, count, show
+from gdjax._types import Leaves, PyTree
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Result(Printable):
+    """One run of gradient descent.
+
+    Attributes:
+        params: The last parameters, in the structure given. With `patience`, the best ones.
+            Otherwise, after divergence, the last with a finite loss.
+        loss: The loss of exactly those parameters, on all the training data.
+        validation_loss: Their validation loss, or None without validation data.
+        status: How the run ended.
+        message: One sentence on why it stopped, and what to try if it went badly.
+        steps: The updates done.
+        epochs: The epochs done, counting a last partial one.
+        history: Arrays for "loss", "validation_loss" and each metric. Entry 0 is the start, and
+            entry i follows epoch i. With mini-batches, "loss" is the mean of the epoch's batch
+            losses, weighted by their rows.
+        trajectory: `params` with a first axis of `steps + 1`, or None if it was not asked for.
+        settings: This run's grid values, and the learning rate that was used.
+    """
+
+    params: PyTree
+    loss: float
+    validation_loss: float | None
+    status: Status
+    message: str
+    steps: int
+    epochs: int
+    history: dict[str, np.ndarray]
+    trajectory: PyTree | None
+    settings: dict[str, Any]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"settings": {k: picklable(v) for k, v in self.settings.items()}}
+
+    def _table(self) -> Table:
+        leaves = [leaf for leaf in jax.tree.leaves(self.params) if hasattr(leaf, "size")]
+        size = sum(leaf.size for leaf in leaves)
+        plain = jax.tree.map(np.ndarray.tolist, jax.device_get(leaves)) if size <= 6 else None
+        fields = {
+            "status": self.status,
+            "loss": self.loss,
+            "validation_loss": self.validation_loss,
+            "steps": self.steps,
+            "epochs": self.epochs,
+            **{name: value for name, value in self.settings.items() if name != "params"},
+            "params": count(size, "number") if plain is None else np.hstack([np.ravel(x) for x in plain]),
+        }
+        rows = [(name, show(value)) for name, value in fields.items() if value is not None]
+        return Table(self.message, (), rows)
+
+
+def picklable(setting: Any) -> Any:
+    """Schedules and optimizers are closures, which pickle refuses: their description stands in."""
+    if not any(map(callable, jax.tree.leaves(setting))):
+        return setting
+    try:
+        pickle.dumps(setting)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return show(setting)
+    return setting
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """The results of one problem's runs, stacked. Records have time as their first axis."""
+
+    layout: Layout
+    params: Leaves
+    loss: np.ndarray
+    validation_loss: np.ndarray | None
+    end_loss: np.ndarray  # of the last parameters, which need not be those returned
+    stop: np.ndarray
+    steps: np.ndarray
+    epochs: np.ndarray
+    history: dict[str, np.ndarray]
+    trajectory: Leaves | None
+
+    def result(self, run: int, settings: dict[str, Any]) -> Result:
+        steps, epochs = int(self.steps[run]), int(self.epochs[run])
+        trajectory = self.trajectory and [x[: steps + 1, run] for x in self.trajectory]
+        validation = self.validation_loss
+        return Result(
+            params=self.layout.rebuild(to_jax([leaf[run] for leaf in self.params])),
+            loss=float(self.loss[run]),
+            validation_loss=None if validation is None else float(validation[run]),
+            status=Stop(self.stop[run]).status,
+            message=self._message(run),
+            steps=steps,
+            epochs=epochs,
+            history={name: x[: epochs + 1, run] for name, x in self.history.items()},
+            trajectory=trajectory and self.layout.rebuild(trajectory),
+            settings=settings,
+        )
+
+    def _message(self, run: int) -> str:
+        stop, start, end = Stop(self.stop[run]), self.history["loss"][0, run], self.end_loss[run]
+        steps = count(self.steps[run], "step")
+        message = stop.template.format(steps=steps, loss=self.loss[run], start=start, end=end)
+        if stop.status != Status.diverged and end - start > 1e-5 * abs(start):
+            message += f"; the loss ended above its start of {start:.6g}, so try a lower learning_rate"
+        return message + "."
+
+
+def to_jax(leaves: Leaves) -> Leaves:
+    # Results made with 64 bits keep them when they are read without.
+    with jax.enable_x64(True):
+        return jax.device_put(leaves)
+
+
+class _CarriesResult(BaseException):
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class DivergedError(_CarriesResult, RuntimeError):
+    """A run diverged, or every run of a sweep did. `.result` holds the work so far."""
+
+
+class Interrupted(_CarriesResult, KeyboardInterrupt):
+    """Ctrl-C stopped the work. `.result` is the `Result` or the `Sweep` so far."""

@@ -1,0 +1,105 @@
+"""`sweep`: many runs at once."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import optax
+
+from gdjax._engine.driver import REPACKS, Pauses, solve
+from gdjax._problem.grid import Grid, expand
+from gdjax._problem.options import Options, check_options, flag
+from gdjax._problem.problem import build_problems
+from gdjax._problem.traced import refuse_transformations
+from gdjax._result import Interrupted
+from gdjax._runs import Sweep
+from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
+
+
+def sweep(
+    loss: Function,
+    params: PyTree,
+    data: PyTree = None,
+    *,
+    grid: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+    prune: bool = False,
+    optimizer: OptimizerLike = optax.sgd,
+    learning_rate: LearningRate | None = None,
+    steps: int | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    gtol: float | None = None,
+    validation_data: PyTree = None,
+    validation_loss: Function | None = None,
+    metrics: Mapping[str, Function] | None = None,
+    patience: int | None = None,
+    trajectory: bool = False,
+    project: Function | None = None,
+    progress: bool | None = None,
+) -> Sweep:
+    """Run `minimize` for every setting in `grid`, side by side and on all cores.
+
+    A run that diverges raises nothing and disturbs no other.
+
+    >>> import gdjax as gd
+    >>> rates = {"learning_rate": [0.2, 0.5, 1.05]}
+    >>> runs = gd.sweep(lambda x: (x - 1) ** 2 + 1, 3, grid=rates, steps=10)
+    >>> runs.best.settings
+    {'learning_rate': 0.5}
+    >>> print(runs[2].status)
+    diverged
+
+    Args:
+        loss: A JAX function of the parameters and a batch that returns one number.
+        params: The start: a number, an array or any pytree. None if the grid gives it.
+        data: Arrays, DataFrames or a pytree of them, with rows along the first axis.
+        grid: A dict of sequences (all combinations, the last name fastest) or a list of dicts (one
+            run each). It can name `learning_rate`, `seed`, `batch_size`, `optimizer`, `params`,
+            `data`, `validation_data`, and any keyword of the optimizer function or of the loss.
+            Write `optimizer.eps` or `loss.eps` where a bare name could mean either.
+        prune: Whether to drop runs that fall behind. It can drop a slow starter that would have won.
+        optimizer: A function such as `optax.adam`, or a ready optimizer such as `optax.lbfgs()`.
+        learning_rate: A number, an optax schedule or "auto", if the grid does not vary it.
+        steps: How many updates each run makes. Give this or `epochs`.
+        epochs: How many passes each run makes over the data.
+        batch_size: Rows in a step: None for batch descent, 1 for SGD.
+        shuffle: Whether each epoch takes the rows in a new order.
+        seed: Decides the row orders and the keys.
+        gtol: A run stops once its gradient's 2-norm is below this.
+        validation_data: Shaped like `data`. Its score decides which run is best.
+        validation_loss: `f(params, *validation_data)`, lower is better. The default is the loss.
+        metrics: More scores for each run's history, by name.
+        patience: A run stops after this many epochs without a better validation loss.
+        trajectory: Whether to keep each run's parameters after every step.
+        project: `params -> params`, applied to the start and after each update.
+        progress: Whether to show a bar. None shows one in a terminal or notebook after a second.
+
+    Raises:
+        Interrupted: Ctrl-C was pressed. Its `.result` is the sweep so far.
+    """
+    refuse_transformations("sweep")
+    options = check_options(locals())
+    runs = expand(grid, options)
+    incomparable = _why_incomparable(runs, options)
+    if flag("prune", prune) and incomparable:
+        raise ValueError(f"prune=True needs runs that can be compared, but {incomparable}")
+    problems = build_problems(options, runs)
+    outcomes, interrupted = solve(problems, Pauses(REPACKS))
+    result = Sweep(outcomes, [problem.members for problem in problems], runs, incomparable)
+    if interrupted:
+        raise Interrupted("The sweep was interrupted; this error's .result holds its runs.", result)
+    return result
+
+
+def _why_incomparable(grid: Grid, options: Options) -> str | None:
+    varying = [name for name, axis in grid.items() if axis.varies]
+    if "data" in varying or "validation_data" in varying:
+        return "the runs use different data. Compare them yourself, from .table()."
+    keywords = [grid[name].title for name in varying if name.startswith("loss.")]
+    if keywords and options.validation_loss is None:
+        return (
+            f"{keywords[0]} changes the loss itself, so the lowest value need not be the best fit. "
+            "Give validation_data and a validation_loss function, which all runs share."
+        )
+    return None

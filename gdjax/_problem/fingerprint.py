@@ -4,6 +4,7 @@ Equal fingerprints mean equal values and equal derivatives. Anything unknown is 
 """
 
 import hashlib
+import inspect
 import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -26,9 +27,9 @@ _RULE_FIELDS = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"
 
 # Activations such as `relu`, whose rules are JAX's own and so need no tracing.
 _ACTIVATIONS = frozenset(
-    (function.fun.__code__.co_filename, function.__name__)
+    (inspect.getfile(inspect.unwrap(function.fun)), function.__name__)
     for function in vars(jax.nn).values()
-    if isinstance(function, jax.custom_jvp) and hasattr(function.fun, "__code__")
+    if isinstance(function, jax.custom_jvp)
 )
 
 

@@ -1,0 +1,1 @@
+"""Times gdjax beside its peers. Run `python -m benchmarks --help`."""

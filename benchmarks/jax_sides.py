@@ -1,0 +1,158 @@
+"""gdjax, and the JAX loops that it is measured against.
+
+A side takes a workload, and returns None if it cannot do that work, or else a function that does
+it, from NumPy arrays to the fitted parameters.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from benchmarks.workloads import Workload
+
+
+def gdjax(work: Workload):
+    import gdjax as gd
+
+    options = {
+        "optimizer": getattr(optax, work.optimizer),
+        "epochs": work.epochs,
+        "batch_size": work.batch_size,
+        "validation_data": work.validation,
+        "patience": work.patience,
+        "gtol": work.gtol,
+        "trajectory": work.trajectory,
+        "progress": False,
+    }
+    if "learning_rate" not in work.grid:
+        options["learning_rate"] = work.rate
+    data = None if work.datasets else work.data or None
+    fit = functools.partial(gd.sweep, grid=work.grid) if work.grid else gd.minimize
+    return lambda: fit(work.loss, work.params, data, **options).params
+
+
+def _step(work: Workload, optimizer, carry, batch):
+    params, state = carry
+    loss, gradient = jax.value_and_grad(work.loss)(params, *batch)
+    updates, state = optimizer.update(gradient, state, params)
+    params = optax.apply_updates(params, updates)
+    # What a step records: unused entries cost nothing once compiled.
+    norm = optax.tree.norm(gradient) if work.gtol and not work.batch_size else None
+    return (params, state), (loss, params if work.trajectory else None, norm)
+
+
+def scan(work: Workload, *, gather_epoch: bool, order=None):
+    """The loop that an expert writes: one `jit` over nested scans, under `vmap` for a sweep.
+
+    It computes what validation, `patience` and `gtol` need. None of them ends a workload early.
+    """
+    if gather_epoch and not work.batch_size:
+        return None
+
+    def train(params, data, validation, rate, seed, order):
+        step = functools.partial(_step, work, getattr(optax, work.optimizer)(rate))
+
+        def epoch(carry, key):
+            if not work.batch_size:
+                return step(carry, data)
+            rows = jax.random.permutation(key, len(data[0])) if order is None else order
+            whole = len(rows) - len(rows) % work.batch_size
+            batches = rows[:whole].reshape(-1, work.batch_size)
+            if gather_epoch:
+                carry, records = jax.lax.scan(step, carry, [x[batches] for x in data])
+            else:
+                carry, records = jax.lax.scan(lambda c, i: step(c, [x[i] for x in data]), carry, batches)
+            if whole < len(rows):
+                carry, _ = step(carry, [x[rows[whole:]] for x in data])
+            score = work.loss(carry[0], *validation) if validation else None
+            norm = optax.tree.norm(jax.grad(work.loss)(carry[0], *data)) if work.gtol else None
+            return carry, (records[0].mean(), records[1], score, norm, carry[0] if work.patience else None)
+
+        keys = jax.random.split(jax.random.key(seed), work.epochs) if work.batch_size else None
+        start = params, getattr(optax, work.optimizer)(rate).init(params)
+        (params, _), records = jax.lax.scan(epoch, start, keys, length=work.epochs)
+        return params, records
+
+    if work.grid:
+        names = "params", "data", "validation_data", "learning_rate", "seed", "order"
+        train = jax.vmap(train, [0 if name in work.grid else None for name in names])
+    compiled = jax.jit(train)
+
+    def fit():
+        data = [np.stack(x) for x in zip(*work.datasets, strict=True)] if work.datasets else work.data
+        params, seed = work.grid.get("params", work.params), work.grid.get("seed", 0)
+        return compiled(params, data, work.validation, work.rate, seed, order)[0]
+
+    return fit
+
+
+def bare_loop(work: Workload):
+    """The limit for one core: data already on the device, rows in order, no checks, no history."""
+    if work.grid:
+        return None
+    optimizer = getattr(optax, work.optimizer)(work.rate)
+    size = work.batch_size
+    cut = [x[: len(x) - len(x) % size].reshape(-1, size, *x.shape[1:]) for x in work.data if size]
+    rest = [x[len(x) - len(x) % size :] for x in work.data if size and len(x) % size]
+    arrays = jax.device_put((work.params, cut or work.data, rest))
+
+    @jax.jit
+    def train(params, data, rest):
+        def step(carry, batch):
+            return _step(work, optimizer, carry, batch)[0], None
+
+        def epoch(_, carry):
+            carry = jax.lax.scan(step, carry, data)[0] if size else step(carry, data)[0]
+            return step(carry, rest)[0] if rest else carry
+
+        return jax.lax.fori_loop(0, work.epochs, epoch, (params, optimizer.init(params)))[0]
+
+    return lambda: train(*arrays)
+
+
+def batches(work: Workload):
+    """Every batch of every epoch, shuffled by NumPy."""
+    rng = np.random.default_rng(0)
+    for _ in range(work.epochs):
+        if not work.batch_size:
+            yield work.data
+            continue
+        order = rng.permutation(len(work.data[0]))
+        shuffled = [x[order] for x in work.data]
+        for start in range(0, len(order), work.batch_size):
+            yield [x[start : start + work.batch_size] for x in shuffled]
+
+
+def jitted_step(work: Workload):
+    if not work.is_plain:
+        return None
+    optimizer = getattr(optax, work.optimizer)(work.rate)
+    step = jax.jit(functools.partial(_step, work, optimizer))
+
+    def fit():
+        carry = work.params, optimizer.init(work.params)
+        for batch in batches(work):
+            carry, _ = step(carry, batch)
+        return carry[0]
+
+    return fit
+
+
+def optimistix(work: Workload):
+    if work.batch_size or not work.is_plain:
+        return None
+    import optimistix as optx
+
+    solver = optx.OptaxMinimiser(getattr(optax, work.optimizer)(work.rate), rtol=0, atol=0)
+
+    def loss(params, data):
+        return work.loss(params, *data)
+
+    def fit():
+        start = jax.tree.map(jnp.asarray, work.params)
+        return optx.minimise(loss, solver, start, work.data, max_steps=work.epochs, throw=False).value
+
+    return fit

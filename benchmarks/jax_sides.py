@@ -64,12 +64,20 @@ def scan(work: Workload, *, gather_epoch: bool, order=None):
             if gather_epoch:
                 carry, records = jax.lax.scan(step, carry, [x[batches] for x in data])
             else:
-                carry, records = jax.lax.scan(lambda c, i: step(c, [x[i] for x in data]), carry, batches)
+                carry, records = jax.lax.scan(
+                    lambda c, i: step(c, [x[i] for x in data]), carry, batches
+                )
             if whole < len(rows):
                 carry, _ = step(carry, [x[rows[whole:]] for x in data])
             score = work.loss(carry[0], *validation) if validation else None
             norm = optax.tree.norm(jax.grad(work.loss)(carry[0], *data)) if work.gtol else None
-            return carry, (records[0].mean(), records[1], score, norm, carry[0] if work.patience else None)
+            return carry, (
+                records[0].mean(),
+                records[1],
+                score,
+                norm,
+                carry[0] if work.patience else None,
+            )
 
         keys = jax.random.split(jax.random.key(seed), work.epochs) if work.batch_size else None
         start = params, getattr(optax, work.optimizer)(rate).init(params)
@@ -82,7 +90,9 @@ def scan(work: Workload, *, gather_epoch: bool, order=None):
     compiled = jax.jit(train)
 
     def fit():
-        data = [np.stack(x) for x in zip(*work.datasets, strict=True)] if work.datasets else work.data
+        data = (
+            [np.stack(x) for x in zip(*work.datasets, strict=True)] if work.datasets else work.data
+        )
         params, seed = work.grid.get("params", work.params), work.grid.get("seed", 0)
         return compiled(params, data, work.validation, work.rate, seed, order)[0]
 
@@ -153,6 +163,8 @@ def optimistix(work: Workload):
 
     def fit():
         start = jax.tree.map(jnp.asarray, work.params)
-        return optx.minimise(loss, solver, start, work.data, max_steps=work.epochs, throw=False).value
+        return optx.minimise(
+            loss, solver, start, work.data, max_steps=work.epochs, throw=False
+        ).value
 
     return fit

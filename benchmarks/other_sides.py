@@ -43,7 +43,9 @@ def numpy(work: Workload):
             inputs = [X]
             for w, b in zip(arrays[:-2:2], arrays[1:-2:2], strict=True):
                 inputs.append(np.maximum(inputs[-1] @ w + b, 0))
-            delta = (inputs[-1] @ arrays[-2] + arrays[-1] - y[:, None]) * (2 * _error_weight(work) / len(y))
+            delta = (inputs[-1] @ arrays[-2] + arrays[-1] - y[:, None]) * (
+                2 * _error_weight(work) / len(y)
+            )
             gradients = []
             for layer in reversed(range(len(inputs))):
                 gradients[:0] = inputs[layer].T @ delta, delta.sum(0)
@@ -71,7 +73,9 @@ def scikit_learn(work: Workload):
     shared = {"max_iter": work.epochs, "random_state": 0, "alpha": 0}
 
     def by_rows():
-        model = SGDRegressor(penalty=None, learning_rate="constant", eta0=work.rate, tol=None, **shared)
+        model = SGDRegressor(
+            penalty=None, learning_rate="constant", eta0=work.rate, tol=None, **shared
+        )
         model.fit(*work.data)
         return _params(work, [model.coef_, model.intercept_])
 

@@ -36,13 +36,17 @@ def _sklearn(name):
 TUNED_ON = {
     "diabetes, linear, SGD": lambda: _problem(*_sklearn("diabetes"), [], "sgd", 500),
     "wine, softmax, Adam": lambda: _problem(*_sklearn("wine"), [], "adam", 500, classes=3),
-    "housing, network, Adam": lambda: _problem(*mlxtend.boston_housing_data(), [128, 64], "adam", 100),
+    "housing, network, Adam": lambda: _problem(
+        *mlxtend.boston_housing_data(), [128, 64], "adam", 100
+    ),
     "digits, network, SGD": lambda: _problem(*_sklearn("digits"), [64], "sgd", 50, classes=10),
 }
 
 HELD_OUT = {
     "Auto MPG, linear, Adam": lambda: _problem(*mlxtend.autompg_data(), [], "adam", 500),
-    "breast cancer, softmax, SGD": lambda: _problem(*_sklearn("breast_cancer"), [], "sgd", 300, classes=2),
+    "breast cancer, softmax, SGD": lambda: _problem(
+        *_sklearn("breast_cancer"), [], "sgd", 300, classes=2
+    ),
     "Auto MPG, network, SGD": lambda: _problem(*mlxtend.autompg_data(), [64, 64], "sgd", 200),
     "MNIST, network, Adam": lambda: _problem(*mlxtend.mnist_data(), [32], "adam", 10, classes=10),
 }

@@ -34,7 +34,12 @@ class Workload:
     @property
     def grid(self) -> dict[str, Any]:
         rates = self.rate if np.ndim(self.rate) else None
-        axes = {"learning_rate": rates, "seed": self.seeds, "params": self.starts, "data": self.datasets}
+        axes = {
+            "learning_rate": rates,
+            "seed": self.seeds,
+            "params": self.starts,
+            "data": self.datasets,
+        }
         return {name: values for name, values in axes.items() if values is not None}
 
     @property
@@ -105,7 +110,9 @@ def glorot_layers(sizes):
 def linear(rows, features, batch_size, epochs, rate=0.01, optimizer="sgd", **extras):
     params = {"w": np.zeros(features, np.float32), "b": np.zeros((), np.float32)}
     data = regression_data(rows, features)
-    return Workload("linear", linear_loss, params, data, optimizer, epochs, batch_size, rate, **extras)
+    return Workload(
+        "linear", linear_loss, params, data, optimizer, epochs, batch_size, rate, **extras
+    )
 
 
 def logistic(*arguments, **keywords):
@@ -128,7 +135,9 @@ def housing(rate=1e-3, **extras):
 def softmax(rows, sizes, batch_size, epochs, rate=1e-3):
     X, _ = regression_data(rows, sizes[0])
     data = X, X[:, : sizes[-1]].argmax(1).astype(np.int32)
-    return Workload("other", softmax_loss, glorot_layers(sizes), data, "adam", epochs, batch_size, rate)
+    return Workload(
+        "other", softmax_loss, glorot_layers(sizes), data, "adam", epochs, batch_size, rate
+    )
 
 
 def rosenbrock(dimensions, steps, **extras):
@@ -150,7 +159,9 @@ def embedding(rows, batch_size, epochs):
     u, v, u0, v0 = (rng.normal(0, 0.3, (n, 16)).astype(np.float32) for n in (600, 400, 600, 400))
     users, items = (rng.integers(n, size=rows, dtype=np.int32) for n in (600, 400))
     data = users, items, (u[users] * v[items]).sum(1)
-    return Workload("other", embedding_loss, {"u": u0, "v": v0}, data, "sgd", epochs, batch_size, 5.0)
+    return Workload(
+        "other", embedding_loss, {"u": u0, "v": v0}, data, "sgd", epochs, batch_size, 5.0
+    )
 
 
 def many_datasets(count, rows, features, steps):
@@ -196,7 +207,10 @@ WIDE = {
     "curve fit, 50 points, 100,000 steps": (1, lambda: curve_fit(1, 100_000)),
     "Rosenbrock, 2 dimensions, gtol": (1, lambda: rosenbrock(2, 500_000, gtol=1e-12)),
     "2 rates, linear, 40,000 x 25": (2, lambda: linear(40_000, 25, 20, 10, np.array([1e-3, 1e-2]))),
-    "50 rates, logistic, 8,000 x 40": (2, lambda: logistic(8000, 40, 64, 20, np.logspace(-3, 0, 50))),
+    "50 rates, logistic, 8,000 x 40": (
+        2,
+        lambda: logistic(8000, 40, 64, 20, np.logspace(-3, 0, 50)),
+    ),
     "20 seeds, linear, 10,000 x 12": (2, lambda: linear(10_000, 12, 16, 10, seeds=np.arange(20))),
     "10,000 starts, curve fit": (1, lambda: curve_fit(10_000, 200)),
     "10,000 data sets, linear, 40 x 3": (1, lambda: many_datasets(10_000, 40, 3, 200)),

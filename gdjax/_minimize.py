@@ -1,9 +1,12 @@
 """`minimize`: one run."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import optax
 
+from gdjax._advice import advice
 from gdjax._engine.driver import Pauses, solve
 from gdjax._engine.job import Job
 from gdjax._engine.verdict import conclude
@@ -38,6 +41,9 @@ def minimize(
     throw: bool = True,
     callback: Callable[[Result], bool | None] | None = None,
     progress: bool | None = None,
+    resume: Result | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    devices: Sequence[Any] | None = None,
 ) -> Result:
     """Minimise `loss` by gradient descent, as compiled code.
 
@@ -72,6 +78,9 @@ def minimize(
         throw: Whether divergence raises. If False, the result is returned.
         callback: Called with the result so far after each epoch. Returning True stops the run.
         progress: Whether to show a bar. None shows one in a terminal or notebook after a second.
+        resume: An earlier result of the same problem. `steps` or `epochs` is the new total.
+        checkpoint: A folder to save to every few seconds. The same call again carries on from it.
+        devices: JAX devices that share each batch. None is JAX's default device.
 
     Raises:
         DivergedError: The run diverged.
@@ -82,21 +91,25 @@ def minimize(
     throw = flag("throw", throw)
     if callback is not None:
         function("callback", callback)
+    if not isinstance(resume, Result | None):
+        raise TypeError(f"resume must be a Result, but got {resume!r:.60}.")
     grid = single_run(options)
     settings = {"learning_rate": grid["learning_rate"][0]}
     (problem,) = build_problems(options, grid)
 
     def call_back(jobs: Sequence[Job], share: float) -> None:
         (job,) = jobs
-        if callback and callback(conclude(job).result(0, settings)):
+        is_new = job.steps_done[0] == job.step > (resume.steps if resume else 0)
+        if callback and is_new and callback(conclude(job).result(0, settings)):
             job.retire(job.alive, Stop.CALLBACK)
 
     per_epoch = problem.model.plan.steps_per_epoch
     epoch_ends = (min(1, e * per_epoch / problem.steps) for e in range(1, problem.epochs + 1))
-    (outcome,), interrupted = solve([problem], Pauses(epoch_ends if callback else (), call_back))
+    pauses = Pauses(epoch_ends if callback else (), call_back)
+    (outcome,), interrupted = solve([problem], pauses, resume and resume._earlier)
     result = outcome.result(0, settings)
     if interrupted:
         raise Interrupted(result.message, result)
     if throw and result.status == Status.diverged:
-        raise DivergedError(result.message, result)
+        raise DivergedError(" ".join([result.message, *advice(problem, result)]), result)
     return result

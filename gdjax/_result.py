@@ -43,6 +43,7 @@ class Result(Printable):
     history: dict[str, np.ndarray]
     trajectory: PyTree | None
     settings: dict[str, Any]
+    _earlier: Any = None  # what `resume` needs, which only the engine reads
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"settings": {k: picklable(v) for k, v in self.settings.items()}}
@@ -58,7 +59,9 @@ class Result(Printable):
             "steps": self.steps,
             "epochs": self.epochs,
             **{name: value for name, value in self.settings.items() if name != "params"},
-            "params": count(size, "number") if plain is None else np.hstack([np.ravel(x) for x in plain]),
+            "params": count(size, "number")
+            if plain is None
+            else np.hstack([np.ravel(x) for x in plain]),
         }
         rows = [(name, show(value)) for name, value in fields.items() if value is not None]
         return Table(self.message, (), rows)
@@ -89,11 +92,19 @@ class Outcome:
     epochs: np.ndarray
     history: dict[str, np.ndarray]
     trajectory: Leaves | None
+    chosen_rates: np.ndarray | None  # by "auto"
+    earlier: Any
+
+    def chosen_rate(self, run: int) -> float | None:
+        # Through text, which gives the short number that the search tried.
+        return None if self.chosen_rates is None else float(str(self.chosen_rates[run]))
 
     def result(self, run: int, settings: dict[str, Any]) -> Result:
         steps, epochs = int(self.steps[run]), int(self.epochs[run])
         trajectory = self.trajectory and [x[: steps + 1, run] for x in self.trajectory]
         validation = self.validation_loss
+        if (rate := self.chosen_rate(run)) is not None:
+            settings = settings | {"learning_rate": rate}
         return Result(
             params=self.layout.rebuild(to_jax([leaf[run] for leaf in self.params])),
             loss=float(self.loss[run]),
@@ -105,14 +116,20 @@ class Outcome:
             history={name: x[: epochs + 1, run] for name, x in self.history.items()},
             trajectory=trajectory and self.layout.rebuild(trajectory),
             settings=settings,
+            _earlier=self.earlier.of_run(run, steps),
         )
 
     def _message(self, run: int) -> str:
         stop, start, end = Stop(self.stop[run]), self.history["loss"][0, run], self.end_loss[run]
         steps = count(self.steps[run], "step")
         message = stop.template.format(steps=steps, loss=self.loss[run], start=start, end=end)
-        if stop.status != Status.diverged and end - start > 1e-5 * abs(start):
-            message += f"; the loss ended above its start of {start:.6g}, so try a lower learning_rate"
+        searched = self.chosen_rates is not None and stop != Stop.RUNNING and self.steps[run]
+        if searched and not self.loss[run] < start:
+            message += "; no learning rate that 'auto' tried lowered the loss, so either the start is a minimum or the gradient is wrong (see gd.check_grad)"
+        elif stop.status != Status.diverged and end - start > 1e-5 * abs(start):
+            message += (
+                f"; the loss ended above its start of {start:.6g}, so try a lower learning_rate"
+            )
         return message + "."
 
 

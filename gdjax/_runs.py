@@ -52,7 +52,9 @@ class Sweep(Printable, Sequence[Result]):
             group = np.searchsorted(self._firsts, position, side="right") - 1
             settings = {title: x[run] for title, x in self._axes.items() if x[run] is not Unset}
             settings["learning_rate"] = self._rates[run]
-            self._results[run] = self._outcomes[group].result(position - self._firsts[group], settings)
+            self._results[run] = self._outcomes[group].result(
+                position - self._firsts[group], settings
+            )
         return self._results[run]
 
     @functools.cached_property
@@ -64,9 +66,13 @@ class Sweep(Printable, Sequence[Result]):
     def params(self) -> PyTree:
         """The parameters of all runs, stacked along a first axis."""
         first = self._outcomes[0]
-        kinds = {(x.layout.structure, *(leaf.shape[1:] for leaf in x.params)) for x in self._outcomes}
+        kinds = {
+            (x.layout.structure, *(leaf.shape[1:] for leaf in x.params)) for x in self._outcomes
+        }
         if len(kinds) > 1:
-            raise ValueError("These runs' parameters differ in shape: read each as sweep[i].params.")
+            raise ValueError(
+                "These runs' parameters differ in shape: read each as sweep[i].params."
+            )
         leaves = zip(*(outcome.params for outcome in self._outcomes), strict=True)
         return first.layout.rebuild(to_jax([self._stack(parts) for parts in leaves]))
 
@@ -95,14 +101,23 @@ class Sweep(Printable, Sequence[Result]):
         run = self._ranking()[0]
         if not self._eligible()[run]:
             raise DivergedError(
-                f"No run of this sweep finished with a finite score. The first: {self[0].message}", self
+                f"No run of this sweep finished with a finite score. The first: {self[0].message}",
+                self,
             )
         return self[run]
 
     def table(self) -> dict[str, Any]:
         """A dict of columns in grid order, ready for `pandas.DataFrame`."""
         columns = {title: _cells(title, axis) for title, axis in self._axes.items()}
-        results = {"loss": self.loss, "validation_loss": self.validation_loss, "status": self.status}
+        if any(outcome.chosen_rates is not None for outcome in self._outcomes):
+            given = columns.get("learning_rate", np.zeros(len(self)))
+            chosen = self._column("chosen_rates").astype(str).astype(float)
+            columns["learning_rate"] = np.where(np.isnan(chosen), given, chosen)
+        results = {
+            "loss": self.loss,
+            "validation_loss": self.validation_loss,
+            "status": self.status,
+        }
         results |= {name: self._column(name) for name in ("steps", "epochs")}
         results = {name: column for name, column in results.items() if column is not None}
         return {f"grid.{t}" if t in results else t: x for t, x in columns.items()} | results

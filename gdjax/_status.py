@@ -43,7 +43,10 @@ _LOWER_THE_RATE = "lower learning_rate, or standardise the features"
 _MEANINGS = {
     Stop.RUNNING: (Status.interrupted, "Interrupted after {steps}, at a loss of {loss:.6g}"),
     Stop.COMPLETED: (Status.completed, "Completed {steps} with a loss of {loss:.6g}"),
-    Stop.CONVERGED: (Status.converged, "Converged after {steps}: the gradient's norm is below gtol"),
+    Stop.CONVERGED: (
+        Status.converged,
+        "Converged after {steps}: the gradient's norm is below gtol",
+    ),
     Stop.MAX_STEPS: (
         Status.max_steps,
         "The gradient's norm is not yet below gtol after {steps}: allow more, or tune learning_rate",

@@ -1,18 +1,24 @@
 """`sweep`: many runs at once."""
 
+import functools
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import optax
 
-from gdjax._engine.driver import REPACKS, Pauses, solve
-from gdjax._problem.grid import Grid, expand
+from gdjax._engine import prune as pruning
+from gdjax._engine.driver import Pauses, solve
+from gdjax._problem.grid import Grid, expand, families
 from gdjax._problem.options import Options, check_options, flag
 from gdjax._problem.problem import build_problems
 from gdjax._problem.traced import refuse_transformations
 from gdjax._result import Interrupted
 from gdjax._runs import Sweep
 from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
+
+# The shares of the budget at which the runs still alive are repacked. Fixed, so that results repeat.
+_REPACKS = (1 / 64, 1 / 16, 1 / 4, 1 / 2)
 
 
 def sweep(
@@ -37,6 +43,8 @@ def sweep(
     trajectory: bool = False,
     project: Function | None = None,
     progress: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    devices: Sequence[Any] | None = None,
 ) -> Sweep:
     """Run `minimize` for every setting in `grid`, side by side and on all cores.
 
@@ -74,6 +82,8 @@ def sweep(
         trajectory: Whether to keep each run's parameters after every step.
         project: `params -> params`, applied to the start and after each update.
         progress: Whether to show a bar. None shows one in a terminal or notebook after a second.
+        checkpoint: A folder to save to every few seconds. The same call again carries on from it.
+        devices: JAX devices, on one host or several, that share the runs. None is JAX's default.
 
     Raises:
         Interrupted: Ctrl-C was pressed. Its `.result` is the sweep so far.
@@ -85,7 +95,11 @@ def sweep(
     if flag("prune", prune) and incomparable:
         raise ValueError(f"prune=True needs runs that can be compared, but {incomparable}")
     problems = build_problems(options, runs)
-    outcomes, interrupted = solve(problems, Pauses(REPACKS))
+    pauses = Pauses(_REPACKS)
+    if prune:
+        action = functools.partial(pruning.prune, families=families(runs))
+        pauses = Pauses(pruning.SCHEDULE, action, prunes=True)
+    outcomes, interrupted = solve(problems, pauses)
     result = Sweep(outcomes, [problem.members for problem in problems], runs, incomparable)
     if interrupted:
         raise Interrupted("The sweep was interrupted; this error's .result holds its runs.", result)

@@ -20,7 +20,9 @@ def show(value: Any) -> str:
         return f"{show(value.func)}({keywords})"
     if callable(value) and hasattr(value, "__qualname__"):
         # An optax schedule is a closure, best known by the function that made it.
-        return value.__qualname__.partition(".")[0] if value.__name__ == "schedule" else value.__name__
+        return (
+            value.__qualname__.partition(".")[0] if value.__name__ == "schedule" else value.__name__
+        )
     with np.printoptions(precision=6, threshold=8, edgeitems=2):
         text = " ".join(str(value).split())
     return text if len(text) <= _WIDEST_CELL else text[: _WIDEST_CELL - 3] + "..."

@@ -4,23 +4,26 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from gdjax._engine import explain
+from gdjax._engine.checkpoint import Checkpoint
 from gdjax._engine.job import Job
 from gdjax._engine.progress import Progress
+from gdjax._engine.resume import Earlier, carry_on
+from gdjax._engine.search import with_chosen_rates
 from gdjax._engine.verdict import conclude
 from gdjax._engine.workers import Workers
 from gdjax._problem.problem import Problem
 from gdjax._result import Outcome
 
-# The shares of the budget at which a sweep repacks its runs. Fixed, so that results repeat.
-REPACKS = (1 / 64, 1 / 16, 1 / 4, 1 / 2)
-
 
 class Pauses(NamedTuple):
     """Something to do to the jobs each time that they have spent a share of their budget."""
 
-    shares: Iterable[float] = ()  # rising
+    shares: Iterable[float]  # rising
     action: Callable[[Sequence[Job], float], None] = lambda jobs, share: None
+    prunes: bool = False
 
 
 class Finished(NamedTuple):
@@ -28,33 +31,63 @@ class Finished(NamedTuple):
     interrupted: bool
 
 
-def solve(problems: Sequence[Problem], pauses: Pauses) -> Finished:
+def solve(problems: Sequence[Problem], pauses: Pauses, earlier: Earlier | None = None) -> Finished:
+    """`earlier` is work to carry on from, for a lone run."""
+    options = problems[0].options
     jobs: list[Job] = []
-    progress = Progress(problems[0].options.progress)
-    with Workers() as workers:
+    progress = Progress(options.progress)
+    checkpoint = None
+    if options.checkpoint:
+        checkpoint = Checkpoint(options.checkpoint, options.devices, prunes=pauses.prunes)
+
+    def start(problem: Problem, *, search: bool) -> Job:
+        if problem.auto and earlier:
+            rates = earlier.saved.state.runs.settings.optimizer.get("learning_rate", np.zeros(1))
+            problem = problem.at_rates(np.zeros(1, int), rates)
+        elif problem.auto and search:
+            problem = with_chosen_rates(problem, workers, progress.update_search)
+        job = Job(problem, workers)
+        explain.refuse_bad_start(job)
+        if earlier:
+            carry_on(job, earlier, "resume")
+        return job
+
+    def run_to(share: float) -> None:
+        for job in jobs:
+            for _ in job.run_to(_step_at(share, job)):
+                progress.update(jobs)
+                if checkpoint:
+                    checkpoint.save_if_due(jobs)
+
+    def finish(*, interrupted: bool) -> Finished:
+        if checkpoint:
+            checkpoint.save(jobs)
+        return Finished([conclude(job) for job in jobs], interrupted)
+
+    with Workers(problems) as workers:
         try:
-            for problem in problems:
-                jobs.append(Job(problem, workers))
-                explain.refuse_bad_start(jobs[-1])
+            jobs.extend(start(problem, search=True) for problem in problems)
+            if checkpoint:
+                checkpoint.restore(jobs)
             for share in pauses.shares:
-                _run(jobs, share, progress)
-                if not any(len(job.alive) for job in jobs):
-                    break
+                if any(job.step > _step_at(share, job) for job in jobs):
+                    continue  # Restored work has passed this pause.
+                run_to(share)
+                if not any(job.step == _step_at(share, job) for job in jobs):
+                    break  # Every run has stopped.
                 pauses.action(jobs, share)
-            _run(jobs, 1.0, progress)
+                for job in jobs:
+                    job.narrow()
+            run_to(1.0)
             for job in jobs:
                 explain.refuse_bad_gradient(job)
-            return Finished([conclude(job) for job in jobs], interrupted=False)
+            return finish(interrupted=False)
         except KeyboardInterrupt:
-            jobs += [Job(problem, workers) for problem in problems[len(jobs) :]]
-            return Finished([conclude(job) for job in jobs], interrupted=True)
+            jobs += [start(problem, search=False) for problem in problems[len(jobs) :]]
+            return finish(interrupted=True)
         finally:
             progress.close(jobs)
 
 
-def _run(jobs: Sequence[Job], share: float, progress: Progress) -> None:
-    for job in jobs:
-        problem = job.problem
-        target = min(problem.steps, math.ceil(share * problem.steps - 1e-6))
-        for _ in job.run_to(target):
-            progress.update(jobs)
+def _step_at(share: float, job: Job) -> int:
+    return min(job.problem.steps, math.ceil(share * job.problem.steps - 1e-6))

@@ -7,7 +7,7 @@ import numpy as np
 from gdjax._engine import score
 from gdjax._engine.job import Job
 from gdjax._engine.tile import take
-from gdjax._problem.data import Source, refuse_non_finite
+from gdjax._problem.source import Source, refuse_non_finite
 from gdjax._status import Stop
 
 
@@ -17,13 +17,16 @@ def refuse_bad_start(job: Job) -> None:
     failed = job.state.runs.stop == Stop.BAD_START
     if failed.any():
         _blame_data(problem.sources, problem.settings.dataset, failed, "loss")
-    if failed.all() and problem.alone_at_fault:
+    if failed.all() and problem.starts_alike:
         _blame_params(job)
         raise ValueError(
             f"The loss is {first.loss[0]} at the start, so there is no way down. Look for a log, a "
             "square root or a division that meets zero, or an exp that overflows."
         )
-    if first.validation_loss is not None and (unscored := ~np.isfinite(first.validation_loss)).any():
+    if (
+        first.validation_loss is not None
+        and (unscored := ~np.isfinite(first.validation_loss)).any()
+    ):
         index = problem.settings.validation_set
         _blame_data(problem.validation_sources, index, unscored & ~failed, "validation loss")
 
@@ -41,7 +44,7 @@ def refuse_bad_gradient(job: Job) -> None:
         # The loss may mask those values correctly, and have diverged for another reason.
         if _bad_gradient_leaf(job, np.flatnonzero(failed)[0]):
             raise
-    immediate = failed.all() and problem.alone_at_fault and not runs.last_step.any()
+    immediate = failed.all() and problem.starts_alike and not runs.last_step.any()
     if immediate and (leaf := _bad_gradient_leaf(job, 0)):
         raise ValueError(
             f"The loss is finite at the start, but its gradient is not, in {leaf}. A norm, a square "
@@ -50,7 +53,9 @@ def refuse_bad_gradient(job: Job) -> None:
         )
 
 
-def _blame_data(sources: Sequence[Source], index: np.ndarray, failed: np.ndarray, what: str) -> None:
+def _blame_data(
+    sources: Sequence[Source], index: np.ndarray, failed: np.ndarray, what: str
+) -> None:
     """A data set is suspect only if every run on it failed."""
     for dataset in np.setdiff1d(index[failed], index[~failed]) if sources else ():
         refuse_non_finite(sources[dataset], what)

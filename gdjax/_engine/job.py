@@ -1,5 +1,7 @@
 """Advances one problem's runs in chunks, and keeps what they record."""
 
+import functools
+import itertools
 import math
 import time
 from collections.abc import Iterator
@@ -11,8 +13,9 @@ import numpy as np
 from gdjax._engine import sizing
 from gdjax._engine.loop import Records
 from gdjax._engine.rewind import rewind
+from gdjax._engine.score import Part
 from gdjax._engine.state import NEVER, Scores
-from gdjax._engine.tile import Runner, Snapshot, take, to_host
+from gdjax._engine.tile import Runner, Snapshot, add_up, take, to_host
 from gdjax._engine.workers import Workers
 from gdjax._problem.problem import Problem
 from gdjax._status import Stop
@@ -21,7 +24,16 @@ from gdjax._types import Leaves, PyTree
 # Long enough to hide the cost of a call, short enough for Ctrl-C and the bar.
 CHUNK_SECONDS = 0.1
 # A narrower tile needs compiling, which only pays with this much work left.
-_NARROWING_ELEMENTS = 2**24
+_NARROWING_ELEMENTS = 2**23
+
+
+class Saved(NamedTuple):
+    """All that a job needs to go on as if it had never stopped."""
+
+    state: Snapshot
+    width: int
+    history: Scores
+    trajectory: Leaves
 
 
 class _Tile(NamedTuple):
@@ -37,10 +49,10 @@ class _Tile(NamedTuple):
 class Job:
     """Stacked arrays here have one entry for each run; records have time as their first axis."""
 
-    def __init__(self, problem: Problem, workers: Workers) -> None:
+    def __init__(self, problem: Problem, workers: Workers, width: int | None = None) -> None:
         self.problem, self._workers = problem, workers
         self.everyone = np.arange(len(problem.members))
-        width = sizing.tile_width(problem.model, len(self.everyone))
+        width = width or sizing.tile_width(problem.model, len(self.everyone))
         self._widest = self._runner = Runner(problem, width, workers.shuffler)
         self._tiles: list[_Tile] = []
         self.step = 0
@@ -49,7 +61,9 @@ class Job:
         runs, shown, first = self._join([(s.runs, s.shown, scores) for s, scores in begun])
         self._state = Snapshot(0, runs, shown)
         if problem.model.plan.batch_size:
-            first = first._replace(loss=self.assess(self._state.params, self.everyone).loss)
+            alike = problem.starts_alike and not problem.model.optimizer.evaluates_elsewhere
+            loss = self.assess(self._state.params, self.everyone[: 1 if alike else None]).loss
+            first = first._replace(loss=np.broadcast_to(loss, self.everyone.shape))
         self.history: Scores = _timeline(first, problem.epochs + 1)
         kept = self._state.params if problem.model.plan.keeps_trajectory else []
         self.trajectory: Leaves = _timeline(kept, problem.steps + 1)
@@ -61,10 +75,9 @@ class Job:
     @property
     def state(self) -> Snapshot:
         """All runs, on the host."""
-        tiles = self._tiles
-        if tiles and self._state.step < self.step:
-            members = np.concatenate([tile.members for tile in tiles])
-            moved = self._join([tile.now[1:] for tile in tiles], len(members))
+        if self._tiles and self._state.step < self.step:
+            members = np.concatenate([tile.members for tile in self._tiles])
+            moved = self._join([tile.now[1:] for tile in self._tiles], len(members))
             if not np.array_equal(members[: len(self.everyone)], self.everyone):
                 moved = jax.tree.map(lambda a, b: _put(a, members, b), self._state[1:], moved)
             self._state = Snapshot(self.step, *take(moved, slice(len(self.everyone))))
@@ -84,6 +97,12 @@ class Job:
         timeline = history.loss if history.validation_loss is None else history.validation_loss
         return timeline[self.steps_done // self.problem.model.plan.steps_per_epoch, self.everyone]
 
+    def partial_epoch_loss(self) -> np.ndarray:
+        """The mean batch loss of each run's unfinished epoch, or NaN where it has none."""
+        plan = self.problem.model.plan
+        share = self.steps_done % plan.steps_per_epoch * (plan.batch_size or 0) / (plan.rows or 1)
+        return self.state.runs.epoch_loss.total / np.where(share > 0, share, np.nan)
+
     def retire(self, runs: np.ndarray, reason: Stop) -> None:
         """Stop these runs where they are."""
         if len(runs):
@@ -95,47 +114,73 @@ class Job:
             )
             self._state, self._tiles = state._replace(runs=stopped), []
 
-    def assess(self, params: Leaves, runs: np.ndarray) -> Scores:
-        """Score `params[runs]`."""
+    def save(self) -> Saved:
+        step = int(self.steps_done.max())
+        epochs = step // self.problem.model.plan.steps_per_epoch
+        history = jax.tree.map(lambda timeline: timeline[: epochs + 1], self.history)
+        trajectory = [timeline[: step + 1] for timeline in self.trajectory]
+        return Saved(self.state._replace(step=step), self._runner.width, history, trajectory)
 
-        def assess_tile(members: np.ndarray) -> Scores:
-            return self._widest.assess(*take((params, self.problem.settings), members))
+    def restore(self, saved: Saved) -> None:
+        timelines = jax.tree.leaves((self.history, self.trajectory))
+        for timeline, past in zip(timelines, jax.tree.leaves(saved[2:]), strict=True):
+            timeline[: len(past)] = past
+        if saved.width < self._runner.width:
+            self._runner = Runner(self.problem, saved.width, self._workers.shuffler)
+        self._state, self._tiles, self.step = saved.state, [], saved.state.step
 
-        return self._join(self._workers.map(assess_tile, self._widest.split(runs)), len(runs))
+    def assess(self, params: Leaves, runs: np.ndarray, *, training: bool = True) -> Scores:
+        """Score `params[runs]`. Without `training`, the training loss is skipped, and meaningless."""
+        runner = self._widest
+        parts = runner.score_parts if training else [Part(np.int32(0), np.int32(0))]
+        tiles = [take((params, self.problem.settings), members) for members in runner.split(runs)]
+        tasks = list(itertools.product(tiles, parts))
+        done = self._workers.map(lambda task: runner.assess(*task[0], task[1]), tasks)
+        sums = [
+            add_up(done[first : first + len(parts)]) for first in range(0, len(done), len(parts))
+        ]
+        return self._join(sums, len(runs))
+
+    def narrow(self) -> None:
+        """Use narrower tiles if few runs are left. It changes rounding, so it must not be timed."""
+        model, runner = self.problem.model, self._runner
+        work = (self.problem.steps - self.step) * sizing.step_elements(model) * runner.width
+        # Powers of two, so that few widths are ever compiled.
+        width = 2 ** math.ceil(math.log2(sizing.tile_width(model, max(1, len(self.alive)))))
+        if len(self.alive) and width <= runner.width // 2 and work >= _NARROWING_ELEMENTS:
+            self._runner, self._tiles = Runner(self.problem, width, self._workers.shuffler), []
 
     def run_to(self, target: int) -> Iterator[None]:
         """Advance the runs that are alive, pausing after each chunk."""
         self._repack()
         while self.step < target and (alive := [tile for tile in self._tiles if tile.alive]):
-            runner, start = self._runner, self.step
-            stop = min(target, runner.reach(start), start + runner.programs.chunk_steps)
+            start, stop = self.step, min(target, self._runner.reach(self.step))
             began = time.perf_counter()
-            advanced = iter(self._workers.map(lambda tile, to=stop: self._advance(tile, to), alive))
+            advanced = iter(self._workers.map(functools.partial(self._advance, stop), alive))
             tiles = [next(advanced) if tile.alive else tile for tile in self._tiles]
             # One assignment, so that Ctrl-C finds either this chunk or the last.
             self._tiles, self.step = tiles, stop
-            seconds = (time.perf_counter() - began) / math.ceil(len(alive) / self._workers.count)
-            # Growth is capped, as a short chunk may not have met the cost of an epoch's end.
-            most = max(runner.programs.chunk_steps, 8 * (stop - start))
-            runner.programs.chunk_steps = max(1, min(most, int((stop - start) * CHUNK_SECONDS / seconds)))
+            rounds = math.ceil(len(alive) / self._workers.count)
+            self._pace(stop - start, (time.perf_counter() - began) / rounds)
             yield
+
+    def _pace(self, steps: int, seconds: float) -> None:
+        programs, placement = self._runner.programs, self.problem.model.plan.placement
+        # Growth is capped, as a short chunk may not have met the cost of an epoch's end.
+        most = max(programs.chunk_steps, 8 * steps)
+        programs.chunk_steps = max(
+            1, int(placement.agree(min(most, steps * CHUNK_SECONDS / seconds)))
+        )
 
     def _repack(self) -> None:
         """Put the runs that are alive into as few tiles as hold them."""
-        alive, runner = self.alive, self._runner
-        work = (self.problem.steps - self.step) * sizing.step_elements(self.problem.model)
-        width = sizing.tile_width(self.problem.model, max(1, len(alive)))
-        if width <= runner.width // 2 and work * runner.width >= _NARROWING_ELEMENTS:
-            # Powers of two, so that few widths are ever compiled.
-            narrow = 2 ** math.ceil(math.log2(width))
-            self._runner, self._tiles = Runner(self.problem, narrow, self._workers.shuffler), []
-        groups = self._runner.split(alive)
+        groups = self._runner.split(self.alive)
         if len(groups) != len(self._tiles):
             state = self.state
             snapshots = (Snapshot(self.step, *take(state[1:], members)) for members in groups)
             self._tiles = [_Tile(m, now, now) for m, now in zip(groups, snapshots, strict=True)]
 
-    def _advance(self, tile: _Tile, stop: int) -> _Tile:
+    def _advance(self, stop: int, tile: _Tile) -> _Tile:
         now, records = self._runner.advance(tile.now, stop)
         self._record(tile, records, stop)
         earlier = tile.now, tile.before
@@ -149,7 +194,9 @@ class Job:
             (self.trajectory, records.trajectory, start, stop),
         ):
             for timeline, buffer in zip(*map(jax.tree.leaves, (timelines, buffers)), strict=True):
-                timeline[first + 1 : last + 1, tile.members] = buffer[:, : last - first].swapaxes(0, 1)
+                timeline[first + 1 : last + 1, tile.members] = buffer[:, : last - first].swapaxes(
+                    0, 1
+                )
 
     def _join(self, tiles: list[PyTree], runs: int | None = None) -> PyTree:
         """Stack tiles on the host, without the copies that filled the last."""

@@ -19,7 +19,7 @@ RUNS_AXIS = "gdjax_runs"
 class Geometry:
     """The sizes that a loop is compiled for. No result depends on them, beyond rounding."""
 
-    width: int  # runs side by side, under `vmap` if more than one
+    width: int  # runs side by side on one device, under `vmap` if more than one
     block: int  # batches gathered at once
     epochs: int  # the most that a chunk can record
     steps: int  # the most that a chunk can record for a trajectory
@@ -74,12 +74,15 @@ class _Loop(NamedTuple):
         stop = self.horizon(carry.run)
         full_stop = first_step + jnp.minimum(stop - first_step, full_batches)
 
+        def order(position: jax.Array, count: int) -> jax.Array:
+            if not plan.shuffle:
+                return jnp.minimum(position + jnp.arange(count, dtype=jnp.int32), data.rows - 1)
+            offset = (epoch - self.chunk.order_epoch) * data.rows
+            return slice_rows(self.chunk.order, offset + position, count)
+
         def rows_from(step: jax.Array, count: int) -> Leaves:
             position = (step - first_step) * size
-            if not plan.shuffle:
-                return data.take(dataset, jnp.minimum(position + jnp.arange(count), data.rows - 1))
-            position += (epoch - self.chunk.order_epoch) * data.rows
-            return data.take(dataset, slice_rows(self.chunk.order, position, count))
+            return data.take(dataset, order(position, count), order(position + count, count))
 
         def run_block(carry: _Carry) -> _Carry:
             # Gathering one batch at a time would stall on memory.
@@ -89,7 +92,9 @@ class _Loop(NamedTuple):
             end = start + jnp.minimum(full_stop - start, block)
             return jax.lax.while_loop(
                 lambda c: c.step < end,
-                lambda c: self.step(c, [slice_rows(x, (c.step - start) * size, size) for x in rows]),
+                lambda c: self.step(
+                    c, [slice_rows(x, (c.step - start) * size, size) for x in rows]
+                ),
                 carry,
             )
 

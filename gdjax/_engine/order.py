@@ -5,11 +5,13 @@ from concurrent.futures import Executor, Future
 
 import numpy as np
 
-from gdjax._problem.memory import aligned_empty
+from gdjax._problem.placement import aligned_empty
 
 # Short epochs are drawn a page at a time, as making a generator costs more than shuffling them.
 # Changing this changes every seed's orders.
 _PAGE_ROWS = 2**14
+_CACHE_ROWS = 2**18
+_LONG_EPOCH_ROWS = 2**24
 
 
 def page_epochs(rows: int) -> int:
@@ -23,44 +25,44 @@ def draw(seed: int, first_epoch: int, out: np.ndarray) -> None:
     for done in range(0, epochs, per_page):
         page = out[done : done + per_page]
         generator = np.random.default_rng([seed, (first_epoch + done) // per_page])
-        # NumPy shuffles 8-byte items fastest.
-        ordered = np.tile(np.arange(rows, dtype=np.int64), (len(page), 1))
-        page[...] = generator.permuted(ordered, axis=1, out=ordered)
+        # NumPy swaps 8-byte items faster, as long as they fit in the cache.
+        work = page if rows > _CACHE_ROWS else np.empty(page.shape, np.int64)
+        for first in range(0, rows, _CACHE_ROWS):
+            work[:, first : first + _CACHE_ROWS] = np.arange(first, min(rows, first + _CACHE_ROWS))
+        page[...] = generator.permuted(work, axis=1, out=work)
 
 
 class Orders:
-    """Hands out windows of consecutive epochs, and draws the next while one is in use."""
+    """Hands out windows of consecutive epochs, laid end to end, with one row for each seed."""
 
     def __init__(self, rows: int, window: int, padding: int, epochs: int, pool: Executor) -> None:
-        self._rows, self._window, self._epochs, self._pool = rows, window, epochs, pool
-        self._length = window * rows + padding
-        self._shared: dict[tuple[int, int], Future[np.ndarray]] = {}
-        self._lock = threading.Lock()
+        self._rows, self._window, self._padding, self._epochs = rows, window, padding, epochs
+        self._pool, self._lock = pool, threading.Lock()
+        self._drawn: dict[tuple[int, tuple[int, ...]], Future[np.ndarray]] = {}
 
-    def shared(self, seed: int, first_epoch: int) -> np.ndarray:
-        """The window for runs that all have one seed."""
-        wanted = [(seed, first_epoch + ahead * self._window) for ahead in range(3)]
+    def get(self, seeds: tuple[int, ...], first_epoch: int) -> np.ndarray:
+        if len(seeds) > 1 and self._rows <= _PAGE_ROWS:
+            # Many tiles keep all cores busy, and each uses its window up at once.
+            return self._draw(seeds, first_epoch)
+        ahead = 0 if len(seeds) > 1 else 1 if self._rows > _LONG_EPOCH_ROWS else 2
+        last = min(self._epochs, first_epoch + ahead * self._window + 1)
         with self._lock:
-            for key in wanted:
-                if key not in self._shared and key[1] < self._epochs:
-                    self._shared[key] = self._pool.submit(self.stacked, np.array([seed]), key[1])
-            for key in [key for key in self._shared if key[1] < first_epoch - self._window]:
-                del self._shared[key]
-            future = self._shared[wanted[0]]
-        return future.result()[0]
+            self._drawn = {key: x for key, x in self._drawn.items() if key[0] >= first_epoch}
+            for epoch in range(first_epoch, last, self._window):
+                if (epoch, seeds) not in self._drawn:
+                    self._drawn[epoch, seeds] = self._pool.submit(self._draw, seeds, epoch)
+            future = self._drawn[first_epoch, seeds]
+        return future.result()
 
-    def stacked(self, seeds: np.ndarray, first_epoch: int) -> np.ndarray:
-        """One window for each seed."""
-        epochs = min(self._window, self._epochs - first_epoch)
-        used = epochs * self._rows
-        orders = aligned_empty((len(seeds), self._length), np.int32)
+    def _draw(self, seeds: tuple[int, ...], first_epoch: int) -> np.ndarray:
+        used = min(self._window, self._epochs - first_epoch) * self._rows
+        orders = aligned_empty((len(seeds), self._window * self._rows + self._padding), np.int32)
         # A block may reach past the last batch; those rows are gathered but not used.
-        orders[:, used : used + self._length - self._window * self._rows] = 0
-        drawn: dict[int, np.ndarray] = {}
-        for seed, order in zip(seeds.tolist(), orders, strict=True):
-            if seed in drawn:
-                order[:used] = drawn[seed]
+        orders[:, used : used + self._padding] = 0
+        first_with: dict[int, int] = {}
+        for lane, seed in enumerate(seeds):
+            if first_with.setdefault(seed, lane) == lane:
+                draw(seed, first_epoch, orders[lane, :used].reshape(-1, self._rows))
             else:
-                drawn[seed] = order[:used]
-                draw(seed, first_epoch, drawn[seed].reshape(epochs, self._rows))
+                orders[lane, :used] = orders[first_with[seed], :used]
         return orders

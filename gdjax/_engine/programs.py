@@ -1,29 +1,32 @@
 """Compiles the core for a tile of runs, once for all models that compute the same thing."""
 
+import contextlib
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from gdjax._cache import Cache
-from gdjax._engine import loop, score, step
+from gdjax._engine import loop, score, sizing, step
 from gdjax._engine.loop import Chunk, Geometry
 from gdjax._engine.state import Run, Scores
-from gdjax._problem import memory
 from gdjax._problem.model import Model
+from gdjax._problem.placement import DEVICES_AXIS
 from gdjax._problem.problem import Settings
 from gdjax._types import Function, Leaves
 
 
 @dataclasses.dataclass
 class Programs:
-    """Each takes the model's arrays first. All else has a first axis of runs, apart from `chunk`."""
+    """Each takes the model's arrays first. What belongs to runs has a first axis of runs."""
 
     begin: Function  # (params, settings) -> run, scores, params to show
     advance: Function  # (run, chunk) -> run, records, params to show
-    assess: Function  # (params, settings) -> scores
+    assess: Function  # (params, settings, part) -> scores
     chunk_steps: int = 1  # how many steps took a comfortable time when last run
 
 
@@ -32,17 +35,17 @@ _programs: Cache[Programs] = Cache(64)
 
 def programs_for(model: Model, geometry: Geometry, settings: Settings) -> Programs:
     keywords = tuple(settings.optimizer), tuple(settings.loss)
-    key = model.key, geometry, keywords, memory.default_device(), jax.config.jax_enable_x64
+    key = model.key, geometry, keywords, jax.config.jax_enable_x64
     return _programs.get(key, lambda: _compile(model, geometry, settings))
 
 
 def order_padding(model: Model, geometry: Geometry) -> int:
-    return geometry.block * (model.plan.batch_size or 0)
+    """Room past the last epoch for a block, and for a stream's look at the next."""
+    return 2 * geometry.block * (model.plan.batch_size or 0)
 
 
 def _compile(model: Model, geometry: Geometry, settings: Settings) -> Programs:
-    arrays, structure = jax.tree.flatten(model)
-    width = geometry.width
+    lanes = geometry.width * sizing.tiles_at_once(model)
 
     def shown(model: Model, run: Run) -> Leaves | None:
         return step.evaluation_params(model, run) if model.optimizer.evaluates_elsewhere else None
@@ -55,59 +58,87 @@ def _compile(model: Model, geometry: Geometry, settings: Settings) -> Programs:
         run, records = loop.advance(model, geometry, run, chunk)
         return run, records, shown(model, run)
 
-    def assess(model: Model, params: Leaves, settings: Settings) -> Scores:
-        return score.scores(model, params, settings, score.training_loss(model, params, settings))
-
-    def lower(function: Function, axes: tuple[Any, ...], *shapes: Any) -> Any:
-        def for_tile(arrays: Leaves, *arguments: Any) -> Any:
-            def for_run(*arguments: Any) -> Any:
-                return function(structure.unflatten(arrays), *arguments)
-
-            return _over_runs(for_run, axes, width)(*arguments)
-
-        for_tile.__name__ = f"gdjax_{function.__name__}"
-        return jax.jit(for_tile).lower(arrays, *shapes)
+    def assess(model: Model, params: Leaves, settings: Settings, part: score.Part) -> Scores:
+        loss = score.training_loss(model, params, settings, part)
+        zero = jnp.zeros_like(loss)
+        others = Scores(loss, zero if model.validation else None, [zero] * len(model.metrics))
+        if len(jax.tree.leaves(others)) == 1:
+            return others
+        return jax.lax.cond(
+            part.first == 0, lambda: score.scores(model, params, settings, loss), lambda: others
+        )
 
     def tiled(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((width, *shape), dtype)
+        return jax.ShapeDtypeStruct((lanes, *shape), dtype)
 
     params = [tiled(leaf.shape, leaf.dtype) for leaf in model.optimizer.param_shapes]
     settings = jax.tree.map(lambda column: tiled((), column.dtype), settings)
     integer, order = jax.ShapeDtypeStruct((), np.int32), None
     if model.plan.shuffle and model.plan.rows:
         length = geometry.epochs * model.plan.rows + order_padding(model, geometry)
-        order = jax.ShapeDtypeStruct((width, length) if geometry.own_orders else (length,), np.int32)
+        order = jax.ShapeDtypeStruct(
+            (lanes, length) if geometry.own_orders else (length,), np.int32
+        )
+    chunk = Chunk(integer, integer, order, integer)
     chunk_axes = Chunk(None, None, 0 if geometry.own_orders else None, None)
 
     # Compiling releases the GIL, so it overlaps with lowering the next program.
     with ThreadPoolExecutor(2) as pool:
-        first = lower(begin, (0, 0), params, settings)
-        run = jax.tree.map(lambda x: tiled(x.shape[1:], x.dtype), first.out_info[0])
-        compiled = [
-            pool.submit(first.compile),
-            pool.submit(
-                lower(advance, (0, chunk_axes), run, Chunk(integer, integer, order, integer)).compile,
-                _OPTIONS,
-            ),
-            pool.submit(lower(assess, (0, 0), params, settings).compile),
-        ]
-        return Programs(*(future.result() for future in compiled))
+
+        def start(function: Function, axes: tuple[Any, ...], *shapes: Any) -> Any:
+            lowered = _lower(function, model, geometry.width, axes, shapes)
+            return lowered, pool.submit(_build, lowered, model, geometry.width)
+
+        lowered, beginning = start(begin, (0, 0), params, settings)
+        run = jax.tree.map(lambda x: tiled(x.shape[1:], x.dtype), lowered.out_info[0])
+        _, advancing = start(advance, (0, chunk_axes), run, chunk)
+        _, assessing = start(assess, (0, 0, None), params, settings, score.Part(integer, integer))
+        return Programs(beginning.result(), advancing.result(), assessing.result())
 
 
-import os, json
-_OPTIONS = json.loads(os.environ.get("OPTS", "{}"))
+def _lower(function: Function, model: Model, width: int, axes: Any, shapes: Any) -> Any:
+    """Lift a function of one run to a tile on each device. `axes` is 0 for what belongs to runs."""
+    arrays, structure = jax.tree.flatten(model)
+    placement = model.plan.placement
 
+    def for_tile(arrays: Leaves, *arguments: Any) -> Any:
+        def for_run(*arguments: Any) -> Any:
+            return function(structure.unflatten(arrays), *arguments)
 
-def _over_runs(function: Function, axes: tuple[Any, ...], width: int) -> Function:
-    if width > 1:
-        return jax.vmap(function, axes, axis_name=loop.RUNS_AXIS)
-
-    # A lone run skips `vmap`, which would make it take both branches of a user's `cond`.
-    def alone(*arguments: Any) -> Any:
-        def squeeze(axis: int | None, tree: Any) -> Any:
-            return tree if axis is None else jax.tree.map(lambda x: x.reshape(x.shape[1:]), tree)
-
-        results = function(*jax.tree.map(squeeze, axes, arguments, is_leaf=lambda x: x is None))
+        if width > 1:
+            return jax.vmap(for_run, axes, axis_name=loop.RUNS_AXIS)(*arguments)
+        # A lone run skips `vmap`, which would make it take both branches of a user's `cond`.
+        results = for_run(*_by_axis(lambda axis, x: x if axis is None else x[0], axes, arguments))
         return jax.tree.map(lambda x: x.reshape(1, *x.shape), results)
 
-    return alone
+    for_tile.__name__ = f"gdjax_{function.__name__}"
+    lifted: Function = for_tile
+    if sizing.tiles_at_once(model) > 1:
+        whole, split = PartitionSpec(), PartitionSpec(DEVICES_AXIS)
+        specs = _by_axis(lambda axis, _: whole if axis is None else split, axes, shapes)
+        lifted = jax.shard_map(
+            for_tile,
+            mesh=placement.mesh,
+            in_specs=(whole, *specs),
+            out_specs=split,
+            check_vma=False,
+        )
+    # Every host gets all results, so that the code between chunks is the same on each.
+    everywhere = placement.everywhere
+    jitted = jax.jit(lifted, in_shardings=everywhere, out_shardings=everywhere)
+    return jitted.lower([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays], *shapes)
+
+
+def _by_axis(function: Function, axes: Any, tree: Any) -> Any:
+    def apply(axis: int | None, part: Any) -> Any:
+        return jax.tree.map(lambda leaf: function(axis, leaf), part)
+
+    return jax.tree.map(apply, axes, tree, is_leaf=lambda axis: axis is None)
+
+
+def _build(lowered: Any, model: Model, width: int) -> Function:
+    if width > 1 and model.plan.placement.on_cpu:
+        # A tile's step is small, and XLA's library kernels cost more to call than they save.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # The option is experimental.
+            return lowered.compile({"xla_cpu_experimental_ynn_fusion_type": ""})
+    return lowered.compile()

@@ -18,31 +18,41 @@ class Progress:
         self._wanted = bool(watched) if wanted is None else wanted
         self._due = time.monotonic() + (0 if wanted else _PATIENCE_SECONDS)
         self._bar: Any = None
+        self._following: Job | None = None
 
-    def update(self, jobs: Sequence[Job]) -> None:
+    def update_search(self, job: Job) -> None:
+        self.update([job], "Choosing a rate")
+
+    def update(self, jobs: Sequence[Job], title: str = "") -> None:
         if not self._wanted or time.monotonic() < self._due:
             return
         self._due = time.monotonic() + 0.1
         done = sum(job.step for job in jobs)
-        if self._bar is None:
-            self._bar = _open_bar(done, sum(job.problem.steps for job in jobs), _describe(jobs))
+        if self._following is not jobs[0]:
+            if self._bar is not None:
+                self._bar.close()
+            total = sum(job.problem.steps for job in jobs)
+            self._bar, self._following = _open_bar(title, done, total, _describe(jobs)), jobs[0]
         self._bar.set_postfix_str(_describe(jobs), refresh=False)
         self._bar.update(done - self._bar.n)
 
     def close(self, jobs: Sequence[Job]) -> None:
         if self._bar is not None:
-            self._due = 0
-            self.update(jobs)
+            if jobs:
+                self._due = 0
+                self.update(jobs)
             self._bar.close()
 
 
-def _open_bar(done: int, total: int, description: str) -> Any:
+def _open_bar(title: str, done: int, total: int, description: str) -> Any:
     from tqdm import tqdm  # Most calls end before they need it.
 
     class Bar(tqdm):
         monitor_interval = 0  # Its monitor thread would outlive the call.
 
     return Bar(
+        desc=title,
+        leave=not title,
         total=total,
         initial=done,
         postfix=description,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gdjax._engine.state import NEVER
-from gdjax._engine.tile import Runner, Snapshot, where
+from gdjax._engine.tile import Runner, Snapshot, add_up, where
 from gdjax._status import Stop
 
 
@@ -34,9 +34,9 @@ def rewind(
         replay = replay._replace(runs=replay.runs._replace(last_step=guess.astype(np.int32)))
         while replay.step < guess.max():
             check_cancelled()
-            stop = min(runner.reach(replay.step), replay.step + runner.programs.chunk_steps)
-            replay, _ = runner.advance(replay, min(stop, guess.max()))
-        finite = np.isfinite(runner.assess(replay.params, replay.runs.settings).loss)
+            replay, _ = runner.advance(replay, min(runner.reach(replay.step), int(guess.max())))
+        parts = [runner.assess(replay.params, replay.runs.settings, x) for x in runner.score_parts]
+        finite = np.isfinite(add_up(parts).loss)
         finite &= np.asarray(replay.runs.failed_step) == NEVER
         found = _merge(searching & finite, replay, found)
         good = np.where(searching & finite, guess, good)

@@ -1,20 +1,29 @@
-"""Scores parameters on whole data sets, in bounded memory."""
+"""Scores parameters on whole data sets, in bounded memory. Pure functions."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from gdjax._engine.state import Scores, Slope
+from gdjax._problem import stream
 from gdjax._problem.data import Data
 from gdjax._problem.model import Model
 from gdjax._problem.problem import Settings
 from gdjax._types import Function, Leaves
 
-# Batches are scored many at once, up to about this many intermediate numbers.
-_GROUP_ELEMENTS = 2**16
+# Batches are scored in groups of about this many numbers.
+_GROUP_ELEMENTS = 2**17
+
+
+class Part(NamedTuple):
+    """A range of groups. The parts of a score add up to it, so that cores can share the work."""
+
+    first: Any
+    stop: Any
 
 
 def value_and_gradient(function: Function) -> Callable[[Leaves], Slope]:
@@ -26,14 +35,14 @@ def value_and_gradient(function: Function) -> Callable[[Leaves], Slope]:
     return slope
 
 
-def training_loss(model: Model, params: Leaves, settings: Settings) -> jax.Array:
-    return _mean_over_batches(model, model.data, settings.dataset, params, settings, _itself)
+def training_loss(
+    model: Model, params: Leaves, settings: Settings, part: Part | None = None
+) -> Any:
+    return _Mean(model, model.data, settings.dataset, settings).of(_itself, params, part)
 
 
 def training_slope(model: Model, params: Leaves, settings: Settings) -> Slope:
-    return _mean_over_batches(
-        model, model.data, settings.dataset, params, settings, value_and_gradient
-    )
+    return _Mean(model, model.data, settings.dataset, settings).of(value_and_gradient, params)
 
 
 def scores(model: Model, params: Leaves, settings: Settings, loss: jax.Array) -> Scores:
@@ -45,54 +54,72 @@ def scores(model: Model, params: Leaves, settings: Settings, loss: jax.Array) ->
         if model.validation_loss:
             (validation_loss,) = model.validation_loss(params, data.whole(dataset), {})
         else:
-            validation_loss = _mean_over_batches(model, data, dataset, params, settings, _itself)
+            validation_loss = _Mean(model, data, dataset, settings).of(_itself, params)
     metrics = [f(params, data.whole(dataset) if data else [], {})[0] for f in model.metrics]
-    return jax.tree.map(lambda x: x.astype(model.score_dtype), Scores(loss, validation_loss, metrics))
+    return jax.tree.map(
+        lambda x: x.astype(model.score_dtype), Scores(loss, validation_loss, metrics)
+    )
+
+
+def grouping(model: Model, data: Data | None) -> tuple[int, int]:
+    """How many batches make a group, and how many groups the full batches make."""
+    size = model.plan.batch_size
+    if data is None or size is None or data.rows <= size:
+        return 1, 1
+    loss, batches = model.score_loss[size], data.rows // size
+    budget = 4 * stream.BLOCK_ELEMENTS if data.reader else _GROUP_ELEMENTS
+    elements = loss.elements + size * data.row_elements * (4 if data.reader else 1)
+    groups = batches if loss.calls_python else min(batches, math.ceil(batches * elements / budget))
+    group = math.ceil(batches / groups)
+    return group, math.ceil(batches / group)
 
 
 def _itself(function: Function) -> Function:
     return function
 
 
-def _mean_over_batches(
-    model: Model,
-    data: Data | None,
-    dataset: jax.Array,
-    params: Leaves,
-    settings: Settings,
-    transform: Callable[[Function], Function],
-) -> Any:
-    """`transform` applies to each part of the mean, so a gradient needs no more memory than it."""
-    size = model.plan.batch_size
-    if data is None or size is None or data.rows <= size:
-        loss = model.score_loss[data.rows if data else 0]
-        batch = data.whole(dataset) if data else []
-        return transform(lambda point: loss(point, batch, settings.loss)[0])(params)
+class _Mean(NamedTuple):
+    """The mean of the loss over a data set's consecutive batches, weighted by their rows."""
 
-    batches, left_over = divmod(data.rows, size)
-    loss = model.score_loss[size]
-    group = 1 if loss.calls_python else max(1, min(batches, _GROUP_ELEMENTS // (loss.elements + 1)))
+    model: Model
+    data: Data | None
+    dataset: jax.Array
+    settings: Settings
 
-    def add_group(total: Any, first: jax.Array) -> tuple[Any, None]:
-        # The last group overlaps the one before it, so that all have one shape.
-        start = jnp.minimum(first, batches - group)
-        rows = data.slice(dataset, start * size, group * size)
+    def of(self, transform: Function, params: Leaves, part: Part | None = None) -> Any:
+        """`transform` applies to each group's share, so that a gradient is bounded too."""
+        data, size = self.data, self.model.plan.batch_size
+        if data is None or size is None or data.rows <= size:
+            batch = self.model.shared_out(data.whole(self.dataset) if data else [])
+            return transform(lambda point: self._loss(point, batch))(params)
 
-        def share(point: Leaves) -> jax.Array:
-            def batch_loss(batch: Leaves) -> jax.Array:
-                return loss(point, batch, settings.loss)[0] * (size / data.rows)
+        batches, left_over = divmod(data.rows, size)
+        group, groups = grouping(self.model, data)
+        part = part or Part(0, groups)
 
-            if group == 1:
-                return batch_loss(rows)
-            losses = jax.vmap(batch_loss)([x.reshape(group, size, *x.shape[1:]) for x in rows])
-            return jnp.sum(losses, where=start + jnp.arange(group) >= first)
+        def add_group(number: jax.Array, total: Any) -> Any:
+            # The last group overlaps the one before it, so that all have one shape.
+            start = jnp.minimum(number * group, batches - group)
+            rows = self.model.shared_out(data.slice(self.dataset, start * size, group * size))
 
-        return optax.tree.add(total, transform(share)(params)), None
+            def share(point: Leaves) -> jax.Array:
+                if group == 1:
+                    return self._loss(point, rows) * (size / data.rows)
+                stacked = [x.reshape(group, size, *x.shape[1:]) for x in rows]
+                losses = jax.vmap(lambda batch: self._loss(point, batch))(stacked)
+                is_new = start + jnp.arange(group) >= number * group
+                return jnp.sum(losses * (size / data.rows), where=is_new)
 
-    def last_share(point: Leaves) -> jax.Array:
-        if not left_over:
-            return jnp.zeros((), model.score_dtype)
-        batch = data.slice(dataset, batches * size, left_over)
-        return model.score_loss[left_over](point, batch, settings.loss)[0] * (left_over / data.rows)
+            return optax.tree.add(total, transform(share)(params))
 
-    return jax.lax.scan(add_group, transform(last_share)(params), jnp.arange(0, batches, group))[0]
+        def last_share(point: Leaves) -> jax.Array:
+            if not left_over:
+                return jnp.zeros((), self.model.score_dtype)
+            loss = self._loss(point, data.slice(self.dataset, batches * size, left_over))
+            return jnp.where(part.first == 0, loss * (left_over / data.rows), 0)
+
+        return jax.lax.fori_loop(part.first, part.stop, add_group, transform(last_share)(params))
+
+    def _loss(self, params: Leaves, batch: Leaves) -> jax.Array:
+        rows = len(batch[0]) if batch else 0
+        return self.model.score_loss[rows](params, batch, self.settings.loss)[0]

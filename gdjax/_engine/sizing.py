@@ -1,56 +1,83 @@
 """Chooses tile, block and chunk sizes from a problem's shapes alone, so that results repeat."""
 
+import itertools
 import math
 
+import numpy as np
+
+from gdjax._engine import score
 from gdjax._engine.loop import Geometry
 from gdjax._engine.order import page_epochs
-from gdjax._problem import memory
+from gdjax._problem import stream
 from gdjax._problem.model import Model
 
-_TILE_ELEMENTS = 2**15  # a tile's step should stay in a core's cache
+_TILE_ELEMENTS = 2**16  # a tile's step should stay in a core's cache
 _BLOCK_ELEMENTS = 2**14
 _BLOCK_ROWS = 512
 _WINDOW_ROWS = 2**16
-_HISTORY_ELEMENTS = 2**16
+_HISTORY_ELEMENTS = 2**17
 _TRAJECTORY_ELEMENTS = 2**18
+_PART_ELEMENTS = 2**22
 import os
+
 for _k in list(globals()):
-    if _k in os.environ and _k.startswith("_") and _k[1:].isupper(): globals()[_k]=int(os.environ[_k])
+    if _k in os.environ and _k.startswith("_") and _k[1:].isupper():
+        globals()[_k] = int(os.environ[_k])
 
 
 def weights(model: Model) -> int:
-    return sum(math.prod(leaf.shape) for leaf in model.optimizer.param_shapes)
+    return max(1, sum(math.prod(leaf.shape) for leaf in model.optimizer.param_shapes))
 
 
 def step_elements(model: Model) -> int:
     """Roughly how many numbers one run's step touches."""
-    return weights(model) + max(loss.elements for loss in model.step_loss.values()) + 1
+    return weights(model) + max(loss.elements for loss in model.step_loss.values())
+
+
+def tiles_at_once(model: Model) -> int:
+    """How many devices run a tile each in one call."""
+    return 1 if model.plan.splits_rows else len(model.plan.placement.devices)
 
 
 def tile_width(model: Model, runs: int) -> int:
     """How many runs share one `vmap`."""
-    if any(loss.calls_python for loss in model.step_loss.values()):
+    placement = model.plan.placement
+    runs = math.ceil(runs / tiles_at_once(model))
+    if runs == 1 or any(loss.calls_python for loss in model.step_loss.values()):
         return 1
-    if memory.default_device().platform != "cpu":
+    if not placement.on_cpu:
         return runs
-    widest = max(1, _TILE_ELEMENTS // step_elements(model))
-    cores = memory.cores()
-    tiles = math.ceil(runs / widest / cores) * cores
+    widest = _TILE_ELEMENTS // step_elements(model)
+    if widest < 8:  # Such a step fills the core's vectors on its own.
+        return 1
+    tiles = math.ceil(runs / widest / placement.threads) * placement.threads
     width = math.ceil(runs / tiles)
-    # A few runs side by side are slower than one after another; many fill whole vectors.
-    return 1 if widest < 8 else width if width < 8 else math.ceil(width / 8) * 8
+    return width if width < 32 else math.ceil(width / 8) * 8
 
 
 def geometry(model: Model, width: int, own_orders: bool) -> Geometry:
-    plan, block = model.plan, 1
+    plan, data, block = model.plan, model.data, 1
     epochs = max(16, min(2**14, _HISTORY_ELEMENTS // width))
-    if model.data and plan.batch_size:
-        batch = sum(math.prod(x.shape) for x in model.data.batch_shapes(plan.batch_size))
-        batch *= width if own_orders or model.data.stacked else 1
-        fitting = min(_BLOCK_ELEMENTS // max(batch, 1), _BLOCK_ROWS // plan.batch_size)
-        block = max(1, min(fitting, model.data.rows // plan.batch_size))
-        page = page_epochs(model.data.rows)
+    if data and plan.batch_size:
+        copies = width if own_orders or data.datasets > 1 else 1
+        batch = plan.batch_size * data.row_elements * copies
+        fitting = min(_BLOCK_ELEMENTS // batch, _BLOCK_ROWS // plan.batch_size)
+        fitting = stream.BLOCK_ELEMENTS // batch if data.reader else fitting
+        block = max(1, min(fitting, data.rows // plan.batch_size))
+        page = page_epochs(data.rows)
         if plan.shuffle:
-            epochs = page * (1 if own_orders else max(1, _WINDOW_ROWS // (page * model.data.rows)))
-    steps = max(1, min(2**12, _TRAJECTORY_ELEMENTS // (width * max(weights(model), 1))))
+            epochs = page * (1 if own_orders else max(1, _WINDOW_ROWS // (page * data.rows)))
+    steps = max(1, min(2**12, _TRAJECTORY_ELEMENTS // (width * weights(model))))
     return Geometry(width, block, epochs, steps, own_orders)
+
+
+def score_parts(model: Model, width: int) -> list[score.Part]:
+    """Cut a long score of the training data into parts for the cores."""
+    plan, (_, groups) = model.plan, score.grouping(model, model.data)
+    step = step_elements(model) * width
+    step += (plan.batch_size or 0) * (model.data.row_elements if model.data else 0)
+    parts = min(groups, 32, 2 * math.ceil(step * plan.steps_per_epoch / _PART_ELEMENTS / 2))
+    if step * plan.steps_per_epoch < _PART_ELEMENTS or width > 1:
+        parts = 1
+    edges = np.linspace(0, groups, parts + 1).astype(np.int32)
+    return list(itertools.starmap(score.Part, itertools.pairwise(edges)))

@@ -33,7 +33,7 @@ def begin(model: Model, params: Leaves, settings: Settings) -> tuple[Run, Scores
 def take_step(model: Model, run: Run, step: jax.Array, batch: Leaves) -> Run:
     """Move from iterate `step` to the next."""
     plan, settings = model.plan, run.settings
-    rows = len(batch[0]) if batch else 0
+    rows, batch = len(batch[0]) if batch else 0, model.shared_out(batch)
     key = [jax.random.fold_in(jax.random.key(settings.seed), step)] if plan.takes_key else []
 
     def objective(params: Leaves) -> jax.Array:

@@ -10,9 +10,10 @@ from gdjax._engine import sizing
 from gdjax._engine.loop import Chunk, Records
 from gdjax._engine.order import Orders
 from gdjax._engine.programs import order_padding, programs_for
+from gdjax._engine.score import Part
 from gdjax._engine.state import Run, Scores
 from gdjax._problem.problem import Problem, Settings
-from gdjax._types import Leaves, PyTree
+from gdjax._types import Function, Leaves, PyTree
 
 
 class Snapshot(NamedTuple):
@@ -42,52 +43,69 @@ def where(chosen: np.ndarray, tree: PyTree, otherwise: PyTree) -> PyTree:
     )
 
 
+def add_up(parts: list[Scores]) -> Scores:
+    with np.errstate(all="ignore"):
+        return jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *parts)
+
+
 class Runner:
     """One problem's programs, for tiles of one width."""
 
     def __init__(self, problem: Problem, width: int, shuffler: Executor) -> None:
         model, seeds = problem.model, problem.settings.seed
         self.problem, self.width = problem, width
+        self.lanes = width * sizing.tiles_at_once(model)
         own_orders = model.plan.shuffle and bool((seeds != seeds[0]).any())
         self.geometry = sizing.geometry(model, width, own_orders)
         self.programs = programs_for(model, self.geometry, problem.settings)
-        self._arrays = jax.tree.leaves(model)
+        self.score_parts = sizing.score_parts(model, width)
+        self._arrays = list(map(model.plan.placement.put, jax.tree.leaves(model)))
+        padding = order_padding(model, self.geometry)
         self._orders = Orders(
-            model.plan.rows or 0,
-            self.geometry.epochs,
-            order_padding(model, self.geometry),
-            problem.epochs,
-            shuffler,
+            model.plan.rows or 0, self.geometry.epochs, padding, problem.epochs, shuffler
         )
 
     def split(self, runs: np.ndarray) -> list[np.ndarray]:
         """Cut `runs` into tiles, filling the last with copies of its last run."""
-        padded = np.concatenate([runs, np.repeat(runs[-1:], -len(runs) % self.width)])
-        return list(padded.reshape(-1, self.width))
+        padded = np.concatenate([runs, np.repeat(runs[-1:], -len(runs) % self.lanes)])
+        return list(padded.reshape(-1, self.lanes))
 
     def begin(self, members: np.ndarray) -> tuple[Snapshot, Scores]:
         arguments = take((self.problem.starts, self.problem.settings), members)
-        runs, scores, shown = self.programs.begin(self._arrays, *arguments)
+        runs, scores, shown = self._call(self.programs.begin, *arguments)
         return Snapshot(0, runs, shown), scores
 
-    def assess(self, params: Leaves, settings: Settings) -> Scores:
-        return to_host(self.programs.assess(self._arrays, params, settings))
+    def assess(self, params: Leaves, settings: Settings, part: Part) -> Scores:
+        return to_host(self._call(self.programs.assess, params, settings, part))
 
     def reach(self, step: int) -> int:
-        """The furthest that one chunk can go from `step`."""
+        """Where a chunk from `step` ends: after a comfortable time, or when its buffers are full."""
         plan, window = self.problem.model.plan, self.geometry.epochs
-        end = (step // plan.steps_per_epoch // window + 1) * window * plan.steps_per_epoch
+        full = (step // plan.steps_per_epoch // window + 1) * window * plan.steps_per_epoch
+        end = min(full, step + self.programs.chunk_steps)
         return min(end, step + self.geometry.steps) if plan.keeps_trajectory else end
 
     def advance(self, snapshot: Snapshot, stop: int) -> tuple[Snapshot, Records]:
         """One chunk, which must be within reach."""
-        plan, order = self.problem.model.plan, None
+        epoch, order = self._order(snapshot)
+        chunk = Chunk(np.int32(snapshot.step), np.int32(stop), order, np.int32(epoch))
+        runs, records, shown = self._call(self.programs.advance, snapshot.runs, chunk)
+        return Snapshot(stop, runs, shown), to_host(records)
+
+    def _order(self, snapshot: Snapshot) -> tuple[int, np.ndarray | None]:
+        plan = self.problem.model.plan
         epoch = snapshot.step // plan.steps_per_epoch
         epoch -= epoch % self.geometry.epochs
+        if not plan.shuffle:
+            return epoch, None
         if self.geometry.own_orders:
-            order = self._orders.stacked(np.asarray(snapshot.runs.settings.seed), epoch)
-        elif plan.shuffle:
-            order = self._orders.shared(int(self.problem.settings.seed[0]), epoch)
-        chunk = Chunk(np.int32(snapshot.step), np.int32(stop), order, np.int32(epoch))
-        runs, records, shown = self.programs.advance(self._arrays, snapshot.runs, chunk)
-        return Snapshot(stop, runs, shown), to_host(records)
+            seeds = np.asarray(snapshot.runs.settings.seed).tolist()
+            return epoch, self._orders.get(tuple(seeds), epoch)
+        return epoch, self._orders.get((int(self.problem.settings.seed[0]),), epoch)[0]
+
+    def _call(self, program: Function, *arguments: PyTree) -> PyTree:
+        results = program(self._arrays, *arguments)
+        for reader in self.problem.model.readers:
+            jax.block_until_ready(results)
+            reader.raise_error()
+        return results

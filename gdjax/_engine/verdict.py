@@ -5,6 +5,7 @@ import numpy as np
 
 from gdjax._engine import blowup
 from gdjax._engine.job import Job
+from gdjax._engine.resume import Earlier, describe
 from gdjax._engine.state import Scores
 from gdjax._engine.tile import where
 from gdjax._result import Outcome
@@ -25,11 +26,17 @@ def conclude(job: Job) -> Outcome:
 
     if best := state.runs.best:
         # A last, partial epoch is scored only here.
-        improved = (steps % plan.steps_per_epoch > 0) & (scores.validation_loss < best.validation_loss)
+        improved = (steps % plan.steps_per_epoch > 0) & (
+            scores.validation_loss < best.validation_loss
+        )
         params = where(improved, params, best.params)
         scores = job.assess(params, job.everyone)
 
-    names = ["loss", *["validation_loss"] * bool(problem.model.validation), *problem.options.metrics]
+    names = [
+        "loss",
+        *["validation_loss"] * bool(problem.model.validation),
+        *problem.options.metrics,
+    ]
     trajectory = [timeline[: steps.max() + 1] for timeline in job.trajectory]
     return Outcome(
         layout=problem.layout,
@@ -42,6 +49,8 @@ def conclude(job: Job) -> Outcome:
         epochs=epochs,
         history=dict(zip(names, jax.tree.leaves(history), strict=True)),
         trajectory=trajectory or None,
+        chosen_rates=state.runs.settings.optimizer["learning_rate"] if problem.auto else None,
+        earlier=Earlier(job.save(), describe(problem), end_loss, plan.steps_per_epoch),
     )
 
 
@@ -49,13 +58,11 @@ def _with_partial_epochs(job: Job, last: Scores, epochs: np.ndarray) -> Scores:
     """The history so far, with an entry for each epoch that a run left unfinished."""
     plan = job.problem.model.plan
     history = jax.tree.map(lambda timeline: timeline[: epochs.max() + 1], job.history)
-    batches = job.steps_done % plan.steps_per_epoch
-    (runs,) = np.nonzero(batches)
-    if not (len(runs) and plan.rows and plan.batch_size):
+    (runs,) = np.nonzero(job.steps_done % plan.steps_per_epoch)
+    if not len(runs):
         return history
-    share = batches[runs] * (plan.batch_size / plan.rows)
     entries = jax.tree.map(lambda column: column[runs], last)
-    entries = entries._replace(loss=job.state.runs.epoch_loss.total[runs] / share)
+    entries = entries._replace(loss=job.partial_epoch_loss()[runs])
     history = jax.tree.map(np.copy, history)
     for timeline, entry in zip(*map(jax.tree.leaves, (history, entries)), strict=True):
         timeline[epochs[runs], runs] = entry
@@ -75,7 +82,9 @@ def _blown_up(
     tail = np.where(positions >= 0, history[np.maximum(positions, 0), runs], np.nan)
     # With mini-batches the history holds means, and the last score says more than the last mean.
     tail[-1] = end[runs]
-    peak = np.maximum.accumulate(history[:, runs])[np.maximum(epochs[runs] - 1, 0), range(len(runs))]
+    peak = np.maximum.accumulate(history[:, runs])[
+        np.maximum(epochs[runs] - 1, 0), range(len(runs))
+    ]
     if plan.batch_size:
         peak = np.maximum(peak, history[epochs[runs], runs])
     scale = job.assess([np.zeros_like(leaf) for leaf in job.state.params], runs).loss

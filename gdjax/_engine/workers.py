@@ -7,17 +7,19 @@ from typing import Any, Self, TypeVar
 
 import jax
 
-from gdjax._problem.memory import cores
+from gdjax._problem.placement import cores
+from gdjax._problem.problem import Problem
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 
 class Workers:
-    def __init__(self) -> None:
-        self.count = cores()
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        self.count = problems[0].options.devices.threads
+        self._readers = [reader for problem in problems for reader in problem.model.readers]
         # Tiles wait for row orders, so the two cannot share threads.
-        self.shuffler = ThreadPoolExecutor(min(2, self.count))
+        self.shuffler = ThreadPoolExecutor(cores())
         self._pool = ThreadPoolExecutor(self.count)
         self._cancelled = threading.Event()
         self._x64 = jax.config.jax_enable_x64  # may be set for this thread alone
@@ -28,10 +30,13 @@ class Workers:
     def __exit__(self, *exception: Any) -> None:
         self._pool.shutdown(cancel_futures=True)
         self.shuffler.shutdown(cancel_futures=True)
+        for reader in self._readers:
+            reader.rest()
 
     def map(self, function: Callable[[Item], Value], items: Sequence[Item]) -> list[Value]:
         """On Ctrl-C or an error, drops what has not started and waits for the rest."""
-        if len(items) == 1:
+        # Ctrl-C would get lost if it met this thread inside a stream's callback.
+        if len(items) == 1 and not self._readers:
             return [function(items[0])]
 
         def call(item: Item) -> Value:

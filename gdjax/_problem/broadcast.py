@@ -42,7 +42,9 @@ def refuse_accidental_broadcast(
             )
 
 
-def _that_follow_the_rows(places: set[str], rows: int, retrace: Callable[[int], Traced]) -> set[str]:
+def _that_follow_the_rows(
+    places: set[str], rows: int, retrace: Callable[[int], Traced]
+) -> set[str]:
     """A layer that happens to be as wide as the batch stops matching at another row count."""
     try:
         other = retrace(rows + 1)

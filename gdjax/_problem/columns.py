@@ -8,6 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.dtypes import canonicalize_dtype
+
+from gdjax._problem.placement import aligned
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +32,24 @@ def column_names(source: Any) -> tuple[Any, ...] | None:
     return tuple(source.columns) if hasattr(source, "columns") else None
 
 
+def is_on_disk(array: Any) -> bool:
+    """Whether it reads rows on demand, as a memory map or an h5py data set does."""
+    if isinstance(array, np.ndarray):
+        return isinstance(array, np.memmap) and array.filename is not None
+    indexable = hasattr(array, "shape") and hasattr(array, "__getitem__")
+    in_memory = isinstance(array, jax.Array | np.generic) or hasattr(array, "to_numpy")
+    dtype = getattr(array, "dtype", None)
+    return indexable and not in_memory and isinstance(dtype, np.dtype) and dtype.kind in "biufc"
+
+
 def to_array(source: Any, name: str) -> Any:
     """A numeric array, not copied where it already is one. Missing values become NaN."""
-    if isinstance(source, jax.Array):
+    if isinstance(source, jax.Array) or (type(source) is np.ndarray and source.dtype.kind == "f"):
         return source
     if hasattr(source, "toarray"):
         raise TypeError(f"{name} is a sparse matrix, but data must be dense: use .toarray().")
+    if is_on_disk(source):
+        return source
     if isinstance(source, np.ma.MaskedArray) and np.ma.is_masked(source):
         return source.astype(np.result_type(source.dtype, np.float32)).filled(np.nan)
     if hasattr(source, "iloc") and source.ndim == 2 and len(set(source.dtypes)) > 1:
@@ -71,24 +86,32 @@ def _from_objects(source: Any, array: np.ndarray, label: Label) -> np.ndarray:
     return array.astype(int if integral else float)
 
 
-def refuse_lossy_cast(array: np.ndarray, dtype: np.dtype, label: Callable[[int], Label]) -> None:
-    """Refuse a cast to 32 bits that would destroy a column. `array` is (data sets, rows, ...)."""
-    if array.dtype.kind in "iu":
-        bounds = np.iinfo(dtype)
-        if array.size == 0 or bounds.min <= array.min() <= array.max() <= bounds.max:
-            return
-        lost, fault = ((array < bounds.min) | (array > bounds.max)).any(axis=1), "does not fit in"
-    elif array.dtype.kind == "f":
-        lost, fault = _too_fine(array), "varies too little for its size to survive in"
-    else:
-        return
-    if lost.any():
-        raise _cast_error(array, lost, label, f"{fault} {dtype}")
+def device_dtype(array: Any) -> np.dtype:
+    dtype = array.dtype
+    return dtype if isinstance(array, jax.Array) else canonicalize_dtype(dtype.newbyteorder("="))
 
 
-def overflow_error(array: np.ndarray, dtype: np.dtype, label: Callable[[int], Label]) -> ValueError:
-    lost = (np.isfinite(array) & (np.abs(array) > np.finfo(dtype).max)).any(axis=1)
-    return _cast_error(array, lost, label, f"does not fit in {dtype}")
+def cast(stack: np.ndarray, label: Callable[[int], Label], dtype: Any = None) -> np.ndarray:
+    """Convert (data sets, rows, ...) to the type that JAX computes in, unless values overflow."""
+    dtype = dtype or device_dtype(stack)
+    if dtype.kind in "iu" and dtype.itemsize < stack.dtype.itemsize and stack.size:
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        if stack.min() < low or stack.max() > high:
+            lost = (stack < low) | (stack > high)
+            raise _cast_error(stack, lost.any(axis=1), label, f"does not fit in {dtype}")
+    try:
+        return aligned(stack, dtype)
+    except FloatingPointError:
+        lost = np.isfinite(stack) & (np.abs(stack) > np.finfo(dtype).max)
+        raise _cast_error(stack, lost.any(axis=1), label, f"does not fit in {dtype}") from None
+
+
+def refuse_too_fine(stack: np.ndarray, label: Callable[[int], Label]) -> None:
+    narrows = stack.dtype.kind == "f" and device_dtype(stack).itemsize < stack.dtype.itemsize
+    if narrows and (lost := _too_fine(stack)).any():
+        raise _cast_error(
+            stack, lost, label, "varies too little for its size to survive in float32"
+        )
 
 
 def _too_fine(array: np.ndarray) -> np.ndarray:
@@ -112,7 +135,9 @@ def _too_fine(array: np.ndarray) -> np.ndarray:
     return lost
 
 
-def _cast_error(array: np.ndarray, lost: np.ndarray, label: Callable[[int], Label], fault: str) -> ValueError:
+def _cast_error(
+    array: np.ndarray, lost: np.ndarray, label: Callable[[int], Label], fault: str
+) -> ValueError:
     dataset, *column = np.argwhere(lost)[0]
     values = array[dataset, :, *column]
     return ValueError(

@@ -5,6 +5,7 @@ Equal fingerprints mean equal values and equal derivatives. Anything unknown is 
 
 import hashlib
 import inspect
+import re
 import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -139,3 +140,8 @@ def _derivative(jaxpr: core.Jaxpr, eqn: core.JaxprEqn) -> Hashable:
 
 def _inexact(arrays: Any) -> list[Any]:
     return [array for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact)]
+
+
+def portable(key: Any) -> str:
+    """A fingerprint as text that is the same in every process."""
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(key))

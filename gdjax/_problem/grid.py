@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -85,6 +85,29 @@ def expand(grid: Any, options: Options) -> Grid:
     return _with_arguments(named, options, runs=len(axis.index))
 
 
+def families(grid: Grid) -> np.ndarray:
+    """A number for each run, equal for runs that differ only in a numeric learning rate."""
+    kinds = {name: map(identity, axis.values) for name, axis in grid.items()}
+    kinds["learning_rate"] = (
+        isinstance(x, float) or identity(x) for x in grid["learning_rate"].values
+    )
+    kinds |= {k: range(len(x.values)) for k, x in grid.items() if isinstance(x.values, np.ndarray)}
+    return group_numbers(grid, kinds)
+
+
+def group_numbers(grid: Grid, kinds: Mapping[str, Iterable[Hashable]]) -> np.ndarray:
+    """A number for each run, equal where the kinds of its values are, along every axis."""
+    group = np.zeros(len(grid["seed"].index), int)
+    for name, keys in kinds.items():
+        if len(grid[name].values) > 1:
+            numbers: dict[Hashable, int] = {}
+            numbered = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+            group = np.unique(
+                group * len(numbers) + numbered[grid[name].index], return_inverse=True
+            )[1]
+    return group
+
+
 def _product(grid: Mapping[str, Any]) -> Grid:
     sequences = {title: _sequence(title, values) for title, values in grid.items()}
     shape = [len(values) for values in sequences.values()]
@@ -159,7 +182,9 @@ def _full_name(title: str, spellings: Mapping[str, list[str]]) -> str:
         guess = f" Did you mean {guesses[0]!r}?" if guesses else ""
         raise ValueError(f"grid cannot vary {title!r}.{guess} It can vary: {', '.join(names)}.")
     if len(spellings[title]) > 1:
-        raise ValueError(f"grid name {title!r} is ambiguous: write {' or '.join(spellings[title])}.")
+        raise ValueError(
+            f"grid name {title!r} is ambiguous: write {' or '.join(spellings[title])}."
+        )
     return spellings[title][0]
 
 

@@ -12,6 +12,8 @@ from gdjax._problem.objective import Objective
 from gdjax._problem.optimizer import Optimizer
 from gdjax._problem.options import Options
 from gdjax._problem.params import Layout
+from gdjax._problem.placement import Placement
+from gdjax._problem.stream import Reader
 from gdjax._problem.traced import Traced, trace
 from gdjax._types import Function, Leaves
 
@@ -27,6 +29,8 @@ class Plan:
     checks_gradient: bool
     keeps_best: bool
     keeps_trajectory: bool
+    placement: Placement
+    splits_rows: bool  # whether the devices share each batch, rather than the runs
 
     @property
     def steps_per_epoch(self) -> int:
@@ -58,14 +62,21 @@ class Model:
     @property
     def key(self) -> Hashable:
         """Equal for models that compile to the same code."""
-        parts = (
-            [data and data.arrays for data in (self.data, self.validation)],
-            (self.step_loss, self.score_loss, self.validation_loss, self.metrics, self.project),
-        )
-        leaves, structure = jax.tree.flatten(parts, is_leaf=lambda x: isinstance(x, Traced))
-        keys = tuple(x.key if isinstance(x, Traced) else jax.typeof(x) for x in leaves)
-        stacked = tuple(data and data.stacked for data in (self.data, self.validation))
-        return structure, keys, stacked, self.optimizer.traits.key, self.plan
+        parts = {name: x for name, x in vars(self).items() if name not in ("optimizer", "plan")}
+        leaves, structure = jax.tree.flatten(parts, is_leaf=lambda x: isinstance(x, Traced | Data))
+        return structure, tuple(x.key for x in leaves), self.optimizer.traits.key, self.plan
+
+    @property
+    def functions(self) -> list[Traced]:
+        parts = self.step_loss, self.score_loss, self.validation_loss, self.metrics, self.project
+        return jax.tree.leaves(parts, is_leaf=lambda x: isinstance(x, Traced))
+
+    @property
+    def readers(self) -> list[Reader]:
+        return [data.reader for data in (self.data, self.validation) if data and data.reader]
+
+    def shared_out(self, batch: Leaves) -> Leaves:
+        return self.plan.placement.split_rows(batch) if self.plan.splits_rows else batch
 
     @property
     def score_dtype(self) -> Any:
@@ -78,19 +89,21 @@ def build_model(
     optimizer: Optimizer,
     validation: Data | None,
     batch_size: int | None,
+    runs: int,
 ) -> Model:
     """Trace each of the user's functions for every shape that it will meet."""
     data, layout, shapes = loss.data, loss.layout, optimizer.param_shapes
     rows = data.rows if data else None
-    in_batches = bool(rows and batch_size and batch_size < rows)
     plan = Plan(
         rows=rows,
-        batch_size=batch_size if in_batches else None,
-        shuffle=options.shuffle and in_batches,
+        batch_size=batch_size,
+        shuffle=options.shuffle and batch_size is not None,
         takes_key=loss.key_parameter is not None,
         checks_gradient=options.gtol is not None,
         keeps_best=options.patience is not None,
         keeps_trajectory=options.trajectory,
+        placement=options.devices,
+        splits_rows=runs == 1 and len(options.devices.devices) > 1,
     )
 
     def trace_whole(name: str, function: Function, on: Data | None) -> Traced:
@@ -123,7 +136,9 @@ def _trace_projection(project: Function, layout: Layout, shapes: Leaves) -> Trac
         try:
             leaves = [jnp.asarray(leaf) for leaf in layout.select(result)]
         except (TypeError, ValueError) as error:
-            raise TypeError(f"project must return parameters like those it is given: {error}") from None
+            raise TypeError(
+                f"project must return parameters like those it is given: {error}"
+            ) from None
         for name, new, old in zip(layout.names, leaves, params, strict=True):
             if new.shape != old.shape:
                 raise ValueError(f"project changed {name} from shape {old.shape} to {new.shape}.")

@@ -38,7 +38,7 @@ class Objective:
     def key_parameter(self) -> inspect.Parameter | None:
         parameters = parameters_of(self.function)
         # A data array that happens to be called `key` arrives by position.
-        positional = 1 + (len(self.data.arguments(self.data.arrays)) if self.data else 0)
+        positional = 1 + (len(self.data.arguments(self.data.row_shapes)) if self.data else 0)
         by_position = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         return None if "key" in by_position[:positional] else parameters.get("key")
 

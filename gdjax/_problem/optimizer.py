@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ def is_ready(optimizer: Any) -> bool:
 class _Traits(NamedTuple):
     key: Hashable
     state_shapes: PyTree
+    state_kinds: list[str]
 
 
 _traits: Cache[_Traits] = Cache(64)
@@ -87,7 +89,9 @@ class Optimizer:
         """One update. `objective(params)` is the loss on this step's batch, for line searches."""
         tree = self._unflatten(state)
         params, tree = self._update(self._build(floats), params, tree, value, gradient, objective)
-        return params, [new.astype(old.dtype) for new, old in zip(_flatten(tree), state, strict=True)]
+        return params, [
+            new.astype(old.dtype) for new, old in zip(_flatten(tree), state, strict=True)
+        ]
 
     def evaluation_params(self, params: Leaves, state: Leaves) -> Leaves:
         tree, state_tree = self.layout.trained_only(params), self._unflatten(state)
@@ -96,7 +100,9 @@ class Optimizer:
                 tree = optax.tree.where(sam.steps_since_sync == 0, tree, sam.cache)
         for averaged in _find(state_tree, optax.contrib.ScheduleFreeState):
             # Under optax.masked, leaves that it does not train have no entry in `z`.
-            z = jax.tree.map(lambda y, z: y if isinstance(z, optax.MaskedNode) else z, tree, averaged.z)
+            z = jax.tree.map(
+                lambda y, z: y if isinstance(z, optax.MaskedNode) else z, tree, averaged.z
+            )
             tree = optax.contrib.schedule_free_eval_params(averaged._replace(z=z), tree)
         return [x.astype(p.dtype) for x, p in zip(jax.tree.leaves(tree), params, strict=True)]
 
@@ -160,10 +166,12 @@ class Optimizer:
         closed, (state, _) = jax.make_jaxpr(first_step, return_shape=True)(
             self.param_shapes, floats, float_shape()
         )
+        structure = jax.tree.structure(state)
         try:
-            return _Traits((fingerprint_with_arrays(closed), jax.tree.structure(state)), state)
+            key: Hashable = fingerprint_with_arrays(closed), structure
         except Opaque:
-            return _Traits(object(), state)
+            key = object()
+        return _Traits(key, state, re.findall(r"namedtuple\[(\w+)\]", str(structure)))
 
     def _unflatten(self, state: Leaves) -> PyTree:
         shapes, structure = jax.tree.flatten(self.traits.state_shapes)

@@ -3,12 +3,15 @@
 import dataclasses
 import math
 import numbers
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from gdjax._problem.placement import Placement
 from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
 
 
@@ -34,6 +37,8 @@ class Options:
     trajectory: bool
     project: Function | None
     progress: bool | None
+    checkpoint: Path | None
+    devices: Placement
 
 
 def check_options(arguments: Mapping[str, Any]) -> Options:
@@ -58,6 +63,11 @@ def check_options(arguments: Mapping[str, Any]) -> Options:
         if given[name] is not None:
             function(name, given[name])
     given["metrics"] = _metrics(given["metrics"])
+    given["devices"] = Placement.on(given["devices"])
+    if (folder := given["checkpoint"]) is not None:
+        if not isinstance(folder, str | os.PathLike) or folder == "":
+            raise TypeError(f"checkpoint must be a folder's path, but got {folder!r:.60}.")
+        given["checkpoint"] = Path(folder).expanduser().resolve()
     return Options(**given)
 
 

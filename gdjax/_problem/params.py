@@ -106,7 +106,9 @@ def _shape_of_numbers(node: Any) -> tuple[int, ...] | None:
 
 
 def _is_array(leaf: Any, kind: Any) -> bool:
-    return isinstance(leaf, np.ndarray | np.generic | jax.Array) and jnp.issubdtype(leaf.dtype, kind)
+    return isinstance(leaf, np.ndarray | np.generic | jax.Array) and jnp.issubdtype(
+        leaf.dtype, kind
+    )
 
 
 class Starts:

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gdjax._problem import data, params
-from gdjax._problem.data import Data, Source
-from gdjax._problem.grid import Axis, Grid, Unset
+from gdjax._problem import params
+from gdjax._problem.data import Data, place
+from gdjax._problem.grid import Axis, Grid, Unset, group_numbers
 from gdjax._problem.model import Model, build_model
 from gdjax._problem.objective import Objective, parameters_of
 from gdjax._problem.optimizer import Optimizer, is_ready
 from gdjax._problem.options import Options, is_real
 from gdjax._problem.params import Layout, identity
+from gdjax._problem.source import Source, conform, read
 from gdjax._problem.traced import shape_of
 from gdjax._types import Leaves
 
@@ -47,20 +48,32 @@ class Problem:
     starts: Leaves  # one entry a run
     steps: int
     options: Options
+    auto: bool  # whether a search sets the learning rates
     # For messages about bad values.
     sources: Sequence[Source]
     validation_sources: Sequence[Source]
-    alone_at_fault: bool  # whether a bad start spoils the whole call
+    starts_alike: bool  # whether every run of the call has the same loss at its start
 
     @property
     def epochs(self) -> int:
         return -(-self.steps // self.model.plan.steps_per_epoch)
 
+    def at_rates(self, runs: np.ndarray, rates: np.ndarray) -> "Problem":
+        """A problem of these runs, which may repeat, each with a new learning rate."""
+        settings, starts = jax.tree.map(lambda x: x[runs], (self.settings, self.starts))
+        settings.optimizer["learning_rate"] = params.as_floats(rates)
+        return dataclasses.replace(
+            self, members=self.members[runs], settings=settings, starts=starts
+        )
+
 
 def build_problems(options: Options, grid: Grid) -> list[Problem]:
     builder = _Builder(options, grid)
     everyone = np.arange(len(grid["seed"].index))
-    problems = list(builder.problems(everyone, builder.float_names))
+    # A GPU would round matrix products to TF32, and do so for a sweep but not for a lone run.
+    chosen = jax.config.jax_default_matmul_precision
+    with jax.default_matmul_precision(chosen or (None if options.devices.on_cpu else "highest")):
+        problems = list(builder.problems(everyone, builder.float_names))
     _refuse_too_large(problems)
     return problems
 
@@ -76,7 +89,7 @@ class _Builder:
             name
             for name, axis in grid.items()
             if (name == "learning_rate" or "." in name)
-            and any(isinstance(value, float) for value in axis.values)
+            and any(isinstance(value, float) or _is_auto(name, value) for value in axis.values)
         )
 
     def problems(self, runs: np.ndarray, floats: frozenset[str]) -> Iterator[Problem]:
@@ -98,13 +111,10 @@ class _Builder:
         return True
 
     def _groups(self, runs: np.ndarray, floats: frozenset[str]) -> list[np.ndarray]:
-        group = np.zeros(len(runs), int)
-        for name, axis in self.grid.items() if len(runs) > 1 else ():
-            if len(axis.values) > 1 and name != "seed":
-                numbers: dict[Hashable, int] = {}
-                kinds = [numbers.setdefault(k, len(numbers)) for k in self._kinds(name, floats)]
-                combined = group * len(numbers) + np.array(kinds)[axis.index[runs]]
-                group = np.unique(combined, return_inverse=True)[1]
+        if len(runs) == 1:
+            return [runs]
+        kinds = {name: self._kinds(name, floats) for name in self.grid if name != "seed"}
+        group = np.unique(group_numbers(self.grid, kinds)[runs], return_inverse=True)[1]
         return np.split(runs[np.argsort(group, kind="stable")], np.bincount(group).cumsum()[:-1])
 
     def _kinds(self, name: str, floats: frozenset[str]) -> Iterable[Hashable]:
@@ -119,10 +129,14 @@ class _Builder:
     def _problem(self, members: np.ndarray, floats: frozenset[str]) -> Problem:
         options, grid, first = self.options, self.grid, members[0]
         layout, starts = self.starts.stack(grid["params"].index[members])
-        training, sources, dataset = self._data("data", members, None)
-        like = sources[0] if sources else None
-        validation, held_out, validation_set = self._data("validation_data", members, like)
-        _refuse_missing_data(options, grid["batch_size"][first], training, validation)
+        batch_size = grid["batch_size"][first]
+        like, held = (self.sources[name][grid[name].index[first]] for name in self.sources)
+        _refuse_missing_data(options, batch_size, like, held)
+        in_batches = bool(like and batch_size and batch_size < like.rows)
+        streams = in_batches and bool(held or not options.metrics)
+        training, sources, dataset = self._data("data", members, None, streams)
+        streams = in_batches and not (options.metrics or options.validation_loss)
+        validation, held_out, validation_set = self._data("validation_data", members, like, streams)
 
         fixed, varying = self._keywords("optimizer", members, floats)
         _refuse_wrong_keywords(grid["optimizer"][first], {**fixed, **varying})
@@ -131,7 +145,9 @@ class _Builder:
         optimizer.traits  # noqa: B018 (tracing it now refuses a bad one before any work)
         loss_fixed, loss_varying = self._keywords("loss", members, floats)
         loss = Objective("loss", options.loss, layout, training, loss_fixed, tuple(loss_varying))
-        model = build_model(options, loss, optimizer, validation, grid["batch_size"][first])
+        model = build_model(
+            options, loss, optimizer, validation, batch_size if in_batches else None, len(members)
+        )
 
         settings = Settings(
             optimizer=varying,
@@ -143,9 +159,10 @@ class _Builder:
             patience=np.full(len(members), min(options.patience or 0, MAX_STEPS), np.int32),
         )
         steps = options.steps or (options.epochs or 0) * model.plan.steps_per_epoch
+        auto = _is_auto("learning_rate", grid["learning_rate"][first])
         alone = not any(x.title for name, x in grid.items() if name.startswith(_START_NAMES))
         return Problem(
-            members, model, settings, layout, starts, steps, options, sources, held_out, alone
+            members, model, settings, layout, starts, steps, options, auto, sources, held_out, alone
         )
 
     def _keywords(
@@ -158,7 +175,9 @@ class _Builder:
             prefix, _, keyword = full_name.partition(".")
             if prefix != owner or not keyword or (value := axis[members[0]]) is Unset:
                 continue
-            if name in floats and is_real(value):
+            if _is_auto(name, value):
+                varying[keyword] = params.as_floats(np.zeros(len(members)))  # until the search
+            elif name in floats and is_real(value):
                 values = [axis.values[position] for position in axis.index[members]]
                 varying[keyword] = params.as_floats(np.array(values, float))
             elif value is not None or name != "learning_rate":
@@ -166,30 +185,34 @@ class _Builder:
         return fixed, varying
 
     def _data(
-        self, name: str, members: np.ndarray, like: Source | None
+        self, name: str, members: np.ndarray, like: Source | None, in_batches: bool
     ) -> tuple[Data | None, list[Source], np.ndarray]:
         """The data sets that these runs use, and which of them each run gets."""
         used, index = np.unique(self.grid[name].index[members], return_inverse=True)
         sources = [source for position in used if (source := self.sources[name][position])]
         if not sources:
             return None, [], index.astype(np.int32)
-        key = name, used.tobytes(), like and like.key
+        key = name, used.tobytes(), like and like.key, in_batches
         if key not in self.placed:
             if like:
-                sources = [data.conform(source, like) for source in sources]
-            self.placed[key] = data.place(sources), sources
+                sources = [conform(source, like) for source in sources]
+            self.placed[key] = place(sources, self.options.devices, in_batches=in_batches), sources
         return *self.placed[key], index.astype(np.int32)
+
+
+def _is_auto(name: str, value: Any) -> bool:
+    return name == "learning_rate" and isinstance(value, str)
 
 
 def _read_data(name: str, axis: Axis) -> list[Source | None]:
     return [
-        None if value is None else data.read(value, f"grid[{name!r}][{i}]" if axis.title else name)
+        None if value is None else read(value, f"grid[{name!r}][{i}]" if axis.title else name)
         for i, value in enumerate(axis.values)
     ]
 
 
 def _refuse_missing_data(
-    options: Options, batch_size: int | None, training: Data | None, validation: Data | None
+    options: Options, batch_size: int | None, training: Source | None, validation: Source | None
 ) -> None:
     for name in ("patience", "validation_loss"):
         if getattr(options, name) is not None and validation is None:

@@ -1,0 +1,43 @@
+"""What to add to the error when a run diverges. It may take time, so only an error pays for it."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+import optax
+
+from gdjax._diagnose import curvatures
+from gdjax._problem.landscape import Landscape
+from gdjax._problem.problem import Problem
+from gdjax._problem.source import pieces
+from gdjax._result import Result
+
+# A column this large makes the loss about a hundred times steeper than a standardised one does.
+_LARGE = 10
+
+
+def advice(problem: Problem, result: Result) -> Iterator[str]:
+    options, rate = problem.options, result.settings["learning_rate"]
+    is_plain = options.optimizer is optax.sgd and isinstance(rate, float) and not options.project
+    if is_plain and problem.model.plan.batch_size is None:
+        # Not every loss can be differentiated twice, or in float64.
+        with contextlib.suppress(Exception), jax.enable_x64(True):
+            landscape = Landscape(options.loss, options.params, options.data)
+            if (curvature := curvatures(landscape, lowest_too=False)[1]) * rate >= 2:
+                yield (
+                    "At the start, batch descent is stable only for a learning_rate below "
+                    f"{2 / curvature:.5g}, and this one is {rate:g}."
+                )
+    for source in problem.sources:
+        # The first array holds the features, by custom; a large target does no harm.
+        _, sample = next(pieces(source.arrays[0]))
+        if sample.ndim == 2 and sample.size:
+            sizes = np.sqrt(
+                np.mean(np.nan_to_num(np.abs(sample).astype(float), posinf=0) ** 2, axis=0)
+            )
+            if sizes.max() > _LARGE:
+                yield (
+                    f"The values in {source.label(0).column((sizes.argmax(),))} are around "
+                    f"{sizes.max():.3g} in size: scale the features with (X - X.mean(0)) / X.std(0)."
+                )

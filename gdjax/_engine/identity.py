@@ -1,0 +1,58 @@
+"""Digests that tell one problem from another across processes, for checkpoints."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from gdjax._engine.job import Job
+from gdjax._problem.fingerprint import portable
+from gdjax._problem.source import pieces
+
+
+def of(job: Job, *, prunes: bool) -> dict[str, Any]:
+    problem, model = job.problem, job.problem.model
+    sources = *problem.sources, *problem.validation_sources
+    functions = model.functions
+    return {
+        "grid": digest([problem.members, *jax.tree.leaves(problem.settings)]),
+        "start": digest(problem.starts),
+        "data": digest(x for s in sources for array in s.arrays for _, x in pieces(array)),
+        "captured": digest(array for function in functions for array in function.captured),
+        # Pruning happens at shares of the budget, so a pruned sweep cannot be extended.
+        "pruned_budget": problem.steps if prunes else None,
+        "code": digest([np.frombuffer(_code(job).encode(), np.uint8)]),
+        "traced_by": f"jax {jax.__version__}, optax {optax.__version__}",
+    }
+
+
+def difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    reasons = {
+        "grid": "its learning rate, seed or grid differs",
+        "start": "its start differs",
+        "data": "its data differ",
+        "pruned_budget": "it differs in prune, or in the budget of a pruned sweep",
+    }
+    # Other versions trace the same function differently. Then its saved loss has to vouch for it.
+    if then["traced_by"] == now["traced_by"]:
+        reasons["code"] = "its loss, optimizer, schedule, projection or metrics differ"
+        reasons["captured"] = "an array that its loss reads differs"
+    return next((reason for key, reason in reasons.items() if then[key] != now[key]), None)
+
+
+def digest(arrays: Iterable[Any]) -> str:
+    state = hashlib.sha256()
+    for array in arrays:
+        if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+            array = jax.random.key_data(array)
+        state.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return state.hexdigest()
+
+
+def _code(job: Job) -> str:
+    model = job.problem.model
+    return portable([*(function.key for function in model.functions), model.optimizer.traits.key])

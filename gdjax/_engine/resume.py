@@ -1,0 +1,93 @@
+"""Checks that saved work belongs to a problem, and carries on from it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gdjax._engine.job import Job, Saved
+from gdjax._engine.state import NEVER
+from gdjax._engine.tile import Snapshot, take
+from gdjax._problem.problem import Problem
+from gdjax._status import Stop
+
+
+class Earlier(NamedTuple):
+    """Saved work, with what identifies its problem."""
+
+    saved: Saved
+    description: Mapping[str, Any]
+    loss: np.ndarray  # of the saved parameters
+    steps_per_epoch: int
+
+    def of_run(self, run: int, steps: int) -> "Earlier":
+        """One run alone, free to go on if it was only stopped from outside."""
+        column = slice(run, run + 1)
+        runs, shown = take(self.saved.state[1:], column)
+        if runs.stop[0] in (Stop.CALLBACK, Stop.PRUNED):
+            stop, last_step = np.array([[Stop.RUNNING], [NEVER]], np.int32)
+            runs = runs._replace(stop=stop, last_step=last_step)
+        history = take(self.saved.history, (slice(steps // self.steps_per_epoch + 1), column))
+        trajectory = take(self.saved.trajectory, (slice(steps + 1), column))
+        saved = Saved(Snapshot(steps, runs, shown), 1, history, trajectory)
+        return self._replace(saved=saved, loss=self.loss[column])
+
+
+def describe(problem: Problem) -> dict[str, Any]:
+    """What a problem must share with saved work, as plain JSON values."""
+    model, options = problem.model, problem.options
+    return {
+        "the number of rows": model.plan.rows,
+        "the number of validation rows": model.validation and model.validation.rows,
+        "batch_size": model.plan.batch_size,
+        "shuffle": model.plan.shuffle,
+        "gtol": options.gtol,
+        "patience": options.patience,
+        "trajectory": options.trajectory,
+        "metrics": list(options.metrics),
+        "whether there is a project function": options.project is not None,
+        "the shape of params": [f"{x.dtype}{list(x.shape)}" for x in model.optimizer.param_shapes],
+        "the optimizer's state": model.optimizer.traits.state_kinds,
+    }
+
+
+def carry_on(job: Job, earlier: Earlier, name: str) -> None:
+    """Put `job` where the earlier work stopped. Errors call that work `name`."""
+    problem, saved = job.problem, earlier.saved
+    refuse_differences(name, earlier.description, describe(problem))
+    now, then = problem.settings, saved.state.runs.settings
+    refuse_differences(
+        name, {"seed": then.seed, **then.optimizer}, {"seed": now.seed, **now.optimizer}
+    )
+    shapes = [
+        [(x.shape, x.dtype) for x in jax.tree.leaves(s.runs[1:])] for s in (saved.state, job.state)
+    ]
+    if shapes[0] != shapes[1]:
+        raise mismatch(name, "its optimizer or its precision differs")
+    if saved.state.step > problem.steps:
+        raise ValueError(
+            f"{name} has done {saved.state.step:,} steps, but this call asks for {problem.steps:,}. "
+            "steps or epochs is the new total, not the number to add."
+        )
+    loss = job.assess(saved.state.params, job.everyone).loss
+    # Loose enough for another machine's rounding, also where the loss has fallen to nothing.
+    floor = 1e-9 * np.abs(np.nan_to_num(saved.history.loss[0]))
+    if not np.isclose(loss, earlier.loss, rtol=1e-4, atol=floor, equal_nan=True).all():
+        raise mismatch(name, "the loss or the data differ, as its parameters now score differently")
+    job.restore(
+        saved._replace(state=saved.state._replace(runs=saved.state.runs._replace(settings=now)))
+    )
+
+
+def refuse_differences(name: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    for what in now:
+        if what in then and not np.array_equal(then[what], now[what]):
+            raise mismatch(name, f"{what} was {then[what]!s:.80} and is now {now[what]!s:.80}")
+
+
+def mismatch(name: str, difference: str) -> ValueError:
+    return ValueError(
+        f"{name} belongs to another problem: {difference}. Nothing was changed. Repeat the earlier "
+        "arguments to carry on, or leave it out to start a new run."
+    )

@@ -1,0 +1,90 @@
+"""Reads blocks of rows from data that stays on the host, one block ahead of compiled code."""
+
+import itertools
+import threading
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax._problem import columns
+from gdjax._problem.placement import cores
+from gdjax._problem.source import Source
+from gdjax._types import Leaves
+
+BLOCK_ELEMENTS = 2**20
+_SAMPLE_ROWS = 256
+
+# Compiled code outlives a call, so it names a reader by a number.
+_readers: weakref.WeakValueDictionary[int, "Reader"] = weakref.WeakValueDictionary()
+_handles = itertools.count()
+
+
+def fetch(handle: jax.Array, rows: jax.Array, upcoming: jax.Array, shapes: Leaves) -> Leaves:
+    """Inside compiled code: a block of rows from the reader with this handle."""
+    return jax.pure_callback(_serve, shapes, handle, rows, upcoming, vmap_method="sequential")
+
+
+def _serve(handle: Any, rows: Any, upcoming: Any) -> Leaves:
+    return _readers[int(np.asarray(handle))].serve(np.asarray(rows), np.asarray(upcoming))
+
+
+class Reader:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._dtypes = list(map(columns.device_dtype, source.arrays))
+        self._pool = ThreadPoolExecutor(1)
+        self._ahead: dict[bytes, Future[Leaves]] = {}
+        self._lock = threading.Lock()
+        self._error: Exception | None = None
+        self.handle = next(_handles)
+        _readers[self.handle] = self
+        sample = np.unique(np.linspace(0, source.rows - 1, _SAMPLE_ROWS).astype(int))
+        for leaf, array in enumerate(source.arrays):
+            columns.refuse_too_fine(_rows(array, sample)[None], lambda _, i=leaf: source.label(i))
+
+    def serve(self, rows: np.ndarray, upcoming: np.ndarray) -> Leaves:
+        with self._lock:
+            ready = self._ahead.pop(rows.tobytes(), None)
+            # Past the last row there is nothing to read, and the hint repeats one row.
+            if upcoming[0] != upcoming[-1] or len(upcoming) == 1:
+                self._ahead[upcoming.tobytes()] = self._pool.submit(self._read, upcoming.copy())
+            if len(self._ahead) > 2 * cores():
+                self._ahead.pop(next(iter(self._ahead))).cancel()
+        try:
+            return ready.result() if ready else self._read(rows)
+        except Exception as error:  # XLA would bury it; `raise_error` gives it to the user.
+            self._error = error
+            pairs = zip(self._source.arrays, self._dtypes, strict=True)
+            return [np.zeros((len(rows), *x.shape[1:]), dtype) for x, dtype in pairs]
+
+    def raise_error(self) -> None:
+        if self._error:
+            raise self._error
+
+    def rest(self) -> None:
+        """End the thread that reads ahead, until it is needed again."""
+        self._pool.shutdown(cancel_futures=True)
+        self._pool, self._ahead = ThreadPoolExecutor(1), {}
+
+    def _read(self, rows: np.ndarray) -> Leaves:
+        return [self._read_leaf(leaf, rows) for leaf in range(len(self._dtypes))]
+
+    def _read_leaf(self, leaf: int, rows: np.ndarray) -> np.ndarray:
+        block, dtype = _rows(self._source.arrays[leaf], rows), self._dtypes[leaf]
+        if block.dtype == dtype:
+            return block
+        return columns.cast(block[None], lambda _: self._source.label(leaf), dtype)[0]
+
+
+def _rows(array: Any, rows: np.ndarray) -> np.ndarray:
+    if rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
+        return np.asarray(array[rows[0] : rows[-1] + 1])
+    if not columns.is_on_disk(array) or isinstance(array, np.ndarray):
+        array = np.asarray(array)
+        # `take` is faster, but would first copy all of a strided array.
+        return array.take(rows, axis=0) if array.flags.c_contiguous else array[rows]
+    distinct, inverse = np.unique(rows, return_inverse=True)  # h5py wants them rising
+    return np.asarray(array[distinct])[inverse]

@@ -36,9 +36,13 @@ modes = {
 linear = {}
 for mode, options in modes.items():
     start = gd.models.init_linear(13)
-    fit = linear[mode] = gd.minimize(gd.models.linear_loss, start, train, validation_data=test, **options)
+    fit = linear[mode] = gd.minimize(
+        gd.models.linear_loss, start, train, validation_data=test, **options
+    )
     # The loss is half the mean square.
-    print(f"Linear, {mode:10}: train MSE {2 * fit.loss:.3f}, test MSE {2 * fit.validation_loss:.3f}")
+    print(
+        f"Linear, {mode:10}: train MSE {2 * fit.loss:.3f}, test MSE {2 * fit.validation_loss:.3f}"
+    )
 
 
 def mean_square(params, X, y):
@@ -53,7 +57,9 @@ print(f"{run}\n")
 
 figure, axes = plt.subplots(2, 3, figsize=(11, 5.5), layout="constrained")
 for number, (layer, column) in enumerate(zip(run.params, axes.T, strict=True), 1):
-    for ax, name, values in zip(column, ("weights", "biases"), (layer["w"], layer["b"]), strict=True):
+    for ax, name, values in zip(
+        column, ("weights", "biases"), (layer["w"], layer["b"]), strict=True
+    ):
         print(f"Layer {number} {name:7} {values.shape!s:10} {values.ravel()[:4]}")
         ax.hist(np.ravel(values), bins=30)
         ax.set(xlabel=f"layer {number} {name}", ylabel="count")

@@ -39,5 +39,5 @@ def advice(problem: Problem, result: Result) -> Iterator[str]:
             if sizes.max() > _LARGE:
                 yield (
                     f"The values in {source.label(0).column((sizes.argmax(),))} are around "
-                    f"{sizes.max():.3g} in size: scale the features with (X - X.mean(0)) / X.std(0)."
+                    f"{sizes.max():.3g} in size: scale X with (X - X.mean(0)) / X.std(0)."
                 )

@@ -172,7 +172,7 @@ def _differences(landscape: Landscape, point: np.ndarray) -> tuple[_Comparison, 
         pick = closer.excess.argmax()
         for field, finer in zip(comparison[:4], closer[:4], strict=True):
             field[worst] = finer[pick]
-        comparison = comparison._replace(focus=worst)
+        comparison = comparison._replace(focus=int(worst))
     return comparison, bool(kinked)
 
 
@@ -195,13 +195,13 @@ def _report(landscape: Landscape, comparison: _Comparison, name: str) -> Gradien
     )
     factor = other[worst] / automatic[worst]
     if factor and comparison._replace(automatic=factor * automatic).excess.max() <= 10:
-        subject = "`against` is" if "against" in name else "the finite differences are"
-        relation = (
-            "of the opposite sign to"
-            if np.isclose(factor, -1)
-            else f"a constant factor of {factor:.4g} times"
-        )
-        message += f" In every entry, {subject} {relation} jax.grad."
+        if np.isclose(factor, -1):
+            message += " They differ only in sign."
+        else:
+            message += (
+                f" They differ by a constant factor: jax.grad times {factor:.4g} gives {name}, "
+                f"which times {1 / factor:.4g} gives jax.grad."
+            )
     return GradientReport(False, error, message)
 
 

@@ -14,7 +14,7 @@ from gdjax._problem.grid import single_run
 from gdjax._problem.options import check_options, flag, function
 from gdjax._problem.problem import build_problems
 from gdjax._problem.traced import refuse_transformations
-from gdjax._result import DivergedError, Interrupted, Result
+from gdjax._result import DivergedError, Result
 from gdjax._status import Status, Stop
 from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
 
@@ -106,10 +106,11 @@ def minimize(
     per_epoch = problem.model.plan.steps_per_epoch
     epoch_ends = (min(1, e * per_epoch / problem.steps) for e in range(1, problem.epochs + 1))
     pauses = Pauses(epoch_ends if callback else (), call_back)
-    (outcome,), interrupted = solve([problem], pauses, resume and resume._earlier)
+    (outcome,), error = solve([problem], pauses, resume._earlier if resume else None)
     result = outcome.result(0, settings)
-    if interrupted:
-        raise Interrupted(result.message, result)
+    if error:
+        error.result = result
+        raise error
     if throw and result.status == Status.diverged:
         raise DivergedError(" ".join([result.message, *advice(problem, result)]), result)
     return result

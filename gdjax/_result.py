@@ -125,7 +125,10 @@ class Outcome:
         message = stop.template.format(steps=steps, loss=self.loss[run], start=start, end=end)
         searched = self.chosen_rates is not None and stop != Stop.RUNNING and self.steps[run]
         if searched and not self.loss[run] < start:
-            message += "; no learning rate that 'auto' tried lowered the loss, so either the start is a minimum or the gradient is wrong (see gd.check_grad)"
+            message += (
+                "; no learning rate that 'auto' tried lowered the loss, so either the start is a "
+                "minimum or the gradient is wrong (see gd.check_grad)"
+            )
         elif stop.status != Status.diverged and end - start > 1e-5 * abs(start):
             message += (
                 f"; the loss ended above its start of {start:.6g}, so try a lower learning_rate"
@@ -139,15 +142,19 @@ def to_jax(leaves: Leaves) -> Leaves:
         return jax.device_put(leaves)
 
 
-class _CarriesResult(BaseException):
+class CarriesResult(BaseException):
     def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(message)
         self.result = result
 
 
-class DivergedError(_CarriesResult, RuntimeError):
+class DivergedError(CarriesResult, RuntimeError):
     """A run diverged, or every run of a sweep did. `.result` holds the work so far."""
 
 
-class Interrupted(_CarriesResult, KeyboardInterrupt):
+class SaveError(OSError, CarriesResult):
+    """A checkpoint could not be written. `.result` holds the work so far."""
+
+
+class Interrupted(CarriesResult, KeyboardInterrupt):
     """Ctrl-C stopped the work. `.result` is the `Result` or the `Sweep` so far."""

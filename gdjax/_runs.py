@@ -95,7 +95,7 @@ class Sweep(Printable, Sequence[Result]):
 
     @property
     def best(self) -> Result:
-        """The run with the lowest validation loss, or else loss, that neither diverged nor was pruned."""
+        """The lowest validation loss, or else loss, among the runs not diverged or pruned."""
         if self._incomparable:
             raise ValueError(f"No run is best: {self._incomparable}")
         run = self._ranking()[0]

@@ -13,11 +13,10 @@ from gdjax._problem.grid import Grid, expand, families
 from gdjax._problem.options import Options, check_options, flag
 from gdjax._problem.problem import build_problems
 from gdjax._problem.traced import refuse_transformations
-from gdjax._result import Interrupted
 from gdjax._runs import Sweep
 from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
 
-# The shares of the budget at which the runs still alive are repacked. Fixed, so that results repeat.
+# The shares of the budget at which the runs alive are repacked. Fixed, so that results repeat.
 _REPACKS = (1 / 64, 1 / 16, 1 / 4, 1 / 2)
 
 
@@ -66,7 +65,7 @@ def sweep(
             run each). It can name `learning_rate`, `seed`, `batch_size`, `optimizer`, `params`,
             `data`, `validation_data`, and any keyword of the optimizer function or of the loss.
             Write `optimizer.eps` or `loss.eps` where a bare name could mean either.
-        prune: Whether to drop runs that fall behind. It can drop a slow starter that would have won.
+        prune: Whether to drop runs that fall behind, though a slow starter might have won.
         optimizer: A function such as `optax.adam`, or a ready optimizer such as `optax.lbfgs()`.
         learning_rate: A number, an optax schedule or "auto", if the grid does not vary it.
         steps: How many updates each run makes. Give this or `epochs`.
@@ -99,10 +98,11 @@ def sweep(
     if prune:
         action = functools.partial(pruning.prune, families=families(runs))
         pauses = Pauses(pruning.SCHEDULE, action, prunes=True)
-    outcomes, interrupted = solve(problems, pauses)
+    outcomes, error = solve(problems, pauses)
     result = Sweep(outcomes, [problem.members for problem in problems], runs, incomparable)
-    if interrupted:
-        raise Interrupted("The sweep was interrupted; this error's .result holds its runs.", result)
+    if error:
+        error.result = result
+        raise error
     return result
 
 

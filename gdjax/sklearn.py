@@ -43,7 +43,8 @@ class _Estimator(BaseEstimator):
         Args:
             hidden_layer_sizes: The widths of ReLU layers. Without any, the model is linear.
             optimizer: The name of an optax optimizer, or a function such as `optax.adam`.
-            learning_rate: A number, an optax schedule or "auto".
+            learning_rate: A number, an optax schedule, or "auto", which searches for a rate
+                and lets it fall to zero along a cosine, so that the weights settle.
             batch_size: Rows in a step. None is all; "auto" is 1,024, or 200 for a network.
             epochs: Passes over the data. "auto" is 20, or as many as make 2,000 steps.
             alpha: Adds alpha / 2 times the squared weights to the mean loss. None is 0 for the
@@ -78,18 +79,28 @@ class _Estimator(BaseEstimator):
         stopping: dict[str, Any] = {}
         if flag("early_stopping", self.early_stopping):
             X, X_held, y, y_held = train_test_split(X, y, test_size=0.1, random_state=seed)
-            stopping = {"validation_data": (X_held, y_held), "validation_loss": plain_loss, "patience": 10}
+            stopping = {
+                "validation_data": (X_held, y_held),
+                "validation_loss": plain_loss,
+                "patience": 10,
+            }
         start: Any = [{"w": np.zeros((X.shape[1], outputs)), "b": np.zeros(outputs)}]
         if hidden:
             start = models.init_mlp(jax.random.key(seed), [X.shape[1], *hidden, outputs])
-        batch_size: Any = (200 if hidden else 1024) if self.batch_size == "auto" else self.batch_size
-        batches = 1 if batch_size is None else math.ceil(len(X) / whole_number("batch_size", batch_size, 1))
+        batch_size: Any = (
+            (200 if hidden else 1024) if self.batch_size == "auto" else self.batch_size
+        )
+        batches = (
+            1
+            if batch_size is None
+            else math.ceil(len(X) / whole_number("batch_size", batch_size, 1))
+        )
         epochs: Any = max(20, math.ceil(2000 / batches)) if self.epochs == "auto" else self.epochs
         result = minimize(
             penalised_loss if alpha else plain_loss,
             start,
             (X, y),
-            optimizer=self._optimizer(),
+            optimizer=self._optimizer(whole_number("epochs", epochs, 1) * batches),
             learning_rate=self.learning_rate,
             batch_size=batch_size,
             epochs=epochs,
@@ -102,15 +113,17 @@ class _Estimator(BaseEstimator):
         self.loss_curve_ = result.history["loss"][1:].astype(float)
         self.learning_rate_, self.n_iter_ = result.settings["learning_rate"], result.epochs
 
-    def _optimizer(self) -> Function:
-        if not isinstance(self.optimizer, str):
-            return self.optimizer
-        if not callable(found := getattr(optax, self.optimizer, None)):
+    def _optimizer(self, steps: int) -> Function:
+        make: Any = self.optimizer
+        if isinstance(make, str) and not callable(make := getattr(optax, make, None)):
             raise ValueError(
-                f"optimizer must name an optax optimizer, such as 'adam' or 'sgd', but got "
+                "optimizer must name an optax optimizer, such as 'adam' or 'sgd', but got "
                 f"{self.optimizer!r}."
             )
-        return found
+        if self.learning_rate != "auto" or not callable(make):
+            return make
+        decay = optax.scale_by_schedule(optax.cosine_decay_schedule(1, steps))
+        return lambda rate: optax.chain(make(rate), decay)
 
     def _outputs(self, X: Any) -> np.ndarray:
         # In NumPy, so that a new number of rows compiles nothing.
@@ -188,7 +201,9 @@ class GDClassifier(ClassifierMixin, _Estimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         logits = self.decision_function(X)
-        return softmax(np.column_stack([0 * logits, logits]) if logits.ndim == 1 else logits, axis=1)
+        return softmax(
+            np.column_stack([0 * logits, logits]) if logits.ndim == 1 else logits, axis=1
+        )
 
     def predict(self, X: Any) -> np.ndarray:
         chosen = self.predict_proba(X).argmax(axis=1)

@@ -30,4 +30,5 @@ def blew_up(
         runaway = growing[-3:].all(axis=0) & (rise > scale) | (steady & (not noisy))
         # Adaptive optimizers overshoot most at first; a blow-up is worst at the end.
         scale = np.fmax(scale, 1)
-        return runaway | ((rise > 1e4 * scale) & (end > 2 * peak)) | (rise > 1e8 * scale)
+        climbing = (end > 2 * peak) & (peak - start > scale)
+        return runaway | (climbing & (rise > 1e4 * scale)) | (rise > 1e8 * scale)

@@ -15,6 +15,7 @@ from gdjax._engine import identity
 from gdjax._engine.job import Job, Saved
 from gdjax._engine.resume import Earlier, carry_on, describe, mismatch, refuse_differences
 from gdjax._problem.placement import Placement
+from gdjax._result import SaveError
 
 FORMAT = 1
 SAVE_SECONDS = 3.0
@@ -72,7 +73,8 @@ class Checkpoint:
         if not self._identities or _position(jobs) == self._saved_at:
             return
         began = time.monotonic()
-        entries, arrays = [], {}
+        entries = []
+        arrays: dict[str, np.ndarray] = {}
         for number, (job, known_by) in enumerate(zip(jobs, self._identities, strict=True)):
             saved = job.save()
             entry = {"step": saved.state.step, "width": saved.width, "identity": known_by}
@@ -97,9 +99,9 @@ class Checkpoint:
             # Orbax writes under a temporary name, and renames the folder once it is whole.
             self._checkpointer.save(self._folder / f"save-{max(older, default=0) + 1}", arrays)
         except (OSError, ValueError) as error:
-            raise OSError(
-                f"Could not save to {self._folder}: is the disk full or read-only? Any earlier save "
-                f"there is whole, and the same call carries on from it. ({error!s:.200})"
+            raise SaveError(
+                f"Could not save to {self._folder}: is the disk full or read-only? Any earlier "
+                f"save is whole, and the same call carries on from it. ({error!s:.200})"
             ) from error
         finally:
             for unfinished in self._folder.glob("save-*.orbax-checkpoint-tmp*"):
@@ -115,8 +117,8 @@ class Checkpoint:
             header = json.loads(arrays["header"].tobytes())
         except Exception as error:  # Orbax and TensorStore raise many kinds.
             raise ValueError(
-                f"{self._name} is damaged ({error!s:.200}). Nothing was changed. Restore {path.name} "
-                "from a backup, or give another folder to start again."
+                f"{self._name} is damaged ({error!s:.200}). Nothing was changed. Restore "
+                f"{path.name} from a backup, or give another folder to start again."
             ) from error
         if header["format"] > FORMAT:
             raise ValueError(
@@ -133,7 +135,9 @@ class Checkpoint:
         wanted = _named(number, template)
         if any(array.size and name not in arrays for name, array in wanted.items()):
             raise mismatch(self._name, "its optimizer or its grid differs")
-        tree = jax.tree.structure(template).unflatten(arrays.get(k, x) for k, x in wanted.items())
+        tree = jax.tree.unflatten(
+            jax.tree.structure(template), map(arrays.get, wanted, wanted.values())
+        )
         state = fresh.state._replace(step=entry["step"], runs=tree["run"], shown=tree["shown"])
         saved = Saved(state, entry["width"], tree["history"], tree["trajectory"])
         return Earlier(

@@ -15,7 +15,7 @@ from gdjax._engine.search import with_chosen_rates
 from gdjax._engine.verdict import conclude
 from gdjax._engine.workers import Workers
 from gdjax._problem.problem import Problem
-from gdjax._result import Outcome
+from gdjax._result import CarriesResult, Interrupted, Outcome, SaveError
 
 
 class Pauses(NamedTuple):
@@ -28,7 +28,7 @@ class Pauses(NamedTuple):
 
 class Finished(NamedTuple):
     outcomes: list[Outcome]
-    interrupted: bool
+    error: CarriesResult | None  # what cut the work short, for the caller to raise with the result
 
 
 def solve(problems: Sequence[Problem], pauses: Pauses, earlier: Earlier | None = None) -> Finished:
@@ -59,10 +59,13 @@ def solve(problems: Sequence[Problem], pauses: Pauses, earlier: Earlier | None =
                 if checkpoint:
                     checkpoint.save_if_due(jobs)
 
-    def finish(*, interrupted: bool) -> Finished:
-        if checkpoint:
-            checkpoint.save(jobs)
-        return Finished([conclude(job) for job in jobs], interrupted)
+    def finish(error: CarriesResult | None) -> Finished:
+        try:
+            if checkpoint and not isinstance(error, SaveError):
+                checkpoint.save(jobs)
+        except SaveError as failure:
+            error = failure
+        return Finished([conclude(job) for job in jobs], error)
 
     with Workers(problems) as workers:
         try:
@@ -81,10 +84,12 @@ def solve(problems: Sequence[Problem], pauses: Pauses, earlier: Earlier | None =
             run_to(1.0)
             for job in jobs:
                 explain.refuse_bad_gradient(job)
-            return finish(interrupted=False)
+            return finish(None)
         except KeyboardInterrupt:
             jobs += [start(problem, search=False) for problem in problems[len(jobs) :]]
-            return finish(interrupted=True)
+            return finish(Interrupted("Interrupted by Ctrl-C; .result holds the work so far."))
+        except SaveError as error:
+            return finish(error)
         finally:
             progress.close(jobs)
 

@@ -42,14 +42,14 @@ def refuse_bad_gradient(job: Job) -> None:
         _blame_data(problem.sources, datasets, failed, "loss's gradient")
     except ValueError:
         # The loss may mask those values correctly, and have diverged for another reason.
-        if _bad_gradient_leaf(job, np.flatnonzero(failed)[0]):
+        if _bad_gradient_leaf(job, int(failed.argmax())):
             raise
     immediate = failed.all() and problem.starts_alike and not runs.last_step.any()
     if immediate and (leaf := _bad_gradient_leaf(job, 0)):
         raise ValueError(
-            f"The loss is finite at the start, but its gradient is not, in {leaf}. A norm, a square "
-            "root or a power has no gradient at zero, and jnp.where passes on NaN from the branch it "
-            "does not take. Start elsewhere, or add a small number as in jnp.sqrt(x + 1e-12)."
+            f"The loss is finite at the start, but its gradient is not, in {leaf}. A norm or a "
+            "root has no gradient at zero, and jnp.where passes on NaN from the branch it does not "
+            "take. Start elsewhere, or add a small number as in jnp.sqrt(x + 1e-12)."
         )
 
 

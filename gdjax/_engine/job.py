@@ -1,7 +1,6 @@
 """Advances one problem's runs in chunks, and keeps what they record."""
 
 import functools
-import itertools
 import math
 import time
 from collections.abc import Iterator
@@ -91,11 +90,15 @@ class Job:
     def steps_done(self) -> np.ndarray:
         return np.minimum(self.state.runs.last_step, self.step)
 
-    def latest_scores(self) -> np.ndarray:
-        """Each run's validation loss, or else its loss, at the last epoch that it finished."""
+    @property
+    def deciding_scores(self) -> np.ndarray:
+        """The history of the validation loss, or else of the loss."""
         history = self.history
-        timeline = history.loss if history.validation_loss is None else history.validation_loss
-        return timeline[self.steps_done // self.problem.model.plan.steps_per_epoch, self.everyone]
+        return history.loss if history.validation_loss is None else history.validation_loss
+
+    def latest_scores(self) -> np.ndarray:
+        epochs = self.steps_done // self.problem.model.plan.steps_per_epoch
+        return self.deciding_scores[epochs, self.everyone]
 
     def partial_epoch_loss(self) -> np.ndarray:
         """The mean batch loss of each run's unfinished epoch, or NaN where it has none."""
@@ -130,12 +133,12 @@ class Job:
         self._state, self._tiles, self.step = saved.state, [], saved.state.step
 
     def assess(self, params: Leaves, runs: np.ndarray, *, training: bool = True) -> Scores:
-        """Score `params[runs]`. Without `training`, the training loss is skipped, and meaningless."""
+        """Score `params[runs]`. Without `training`, ignore the training loss that comes back."""
         runner = self._widest
         parts = runner.score_parts if training else [Part(np.int32(0), np.int32(0))]
         tiles = [take((params, self.problem.settings), members) for members in runner.split(runs)]
-        tasks = list(itertools.product(tiles, parts))
-        done = self._workers.map(lambda task: runner.assess(*task[0], task[1]), tasks)
+        tasks = [(*tile, part) for tile in tiles for part in parts]
+        done = self._workers.map(lambda task: runner.assess(*task), tasks)
         sums = [
             add_up(done[first : first + len(parts)]) for first in range(0, len(done), len(parts))
         ]

@@ -120,7 +120,7 @@ class _Loop(NamedTuple):
     def review(self, carry: _Carry) -> _Carry:
         step, run, records = carry
         reviewed, scores = review(self.model, run, step)
-        per_epoch = self.model.plan.steps_per_epoch
+        per_epoch = jnp.int32(self.model.plan.steps_per_epoch)
         slot = jax.lax.div(step, per_epoch) - jax.lax.div(self.chunk.start, per_epoch) - 1
         records = records._replace(scores=_write(records.scores, scores, slot))
         return _Carry(step, self.unless_stopped(reviewed, run, step - 1), records)

@@ -103,7 +103,7 @@ def _lower(function: Function, model: Model, width: int, axes: Any, shapes: Any)
 
     def for_tile(arrays: Leaves, *arguments: Any) -> Any:
         def for_run(*arguments: Any) -> Any:
-            return function(structure.unflatten(arrays), *arguments)
+            return function(jax.tree.unflatten(structure, arrays), *arguments)
 
         if width > 1:
             return jax.vmap(for_run, axes, axis_name=loop.RUNS_AXIS)(*arguments)

@@ -14,11 +14,11 @@ from gdjax._engine.job import Job
 from gdjax._status import Stop
 
 # At each share of the budget: the share of all runs to keep, and the least number.
-SCHEDULE = {0.02: (24 / 64, 4), 0.1: (14 / 64, 3), 0.3: (8 / 64, 2), 0.6: (6 / 64, 2)}
+SCHEDULE = {0.02: (16 / 64, 6), 0.1: (12 / 64, 4), 0.3: (10 / 64, 3), 0.7: (6 / 64, 2)}
 
 # After a share s of the budget, the rate that ends best lies between the leader's times s to these
 # powers. Lower, since less noise wins in the end; a little higher, since early scores are noisy.
-BELOW, ABOVE = 0.75, -0.15
+BELOW, ABOVE = 1.0, -0.3
 
 
 def prune(jobs: Sequence[Job], share: float, families: np.ndarray) -> None:
@@ -42,8 +42,7 @@ def standings(job: Job, runs: np.ndarray) -> np.ndarray:
     plan, state = job.problem.model.plan, job.state
     epochs, batches = divmod(job.step, plan.steps_per_epoch)
     validates = job.history.validation_loss is not None
-    timeline = job.history.validation_loss if validates else job.history.loss
-    scores = list(timeline[max(1, math.ceil(0.7 * epochs)) : epochs + 1, runs])
+    scores = list(job.deciding_scores[max(1, math.ceil(0.9 * epochs)) : epochs + 1, runs])
     if state.runs.best:
         scores.append(state.runs.best.validation_loss[runs])
     if batches and validates:

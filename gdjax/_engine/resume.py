@@ -67,8 +67,8 @@ def carry_on(job: Job, earlier: Earlier, name: str) -> None:
         raise mismatch(name, "its optimizer or its precision differs")
     if saved.state.step > problem.steps:
         raise ValueError(
-            f"{name} has done {saved.state.step:,} steps, but this call asks for {problem.steps:,}. "
-            "steps or epochs is the new total, not the number to add."
+            f"{name} has done {saved.state.step:,} steps, but this call asks for "
+            f"{problem.steps:,}. steps or epochs is the new total, not the number to add."
         )
     loss = job.assess(saved.state.params, job.everyone).loss
     # Loose enough for another machine's rounding, also where the loss has fallen to nothing.

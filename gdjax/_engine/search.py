@@ -54,7 +54,9 @@ def with_chosen_rates(
     leader = probe(np.tile(_DECADES, (len(runs), 1)), _FIRST_PROBE_STEPS)
     steps = max(2 * _FIRST_PROBE_STEPS, math.ceil(_SECOND_PROBE_SHARE * problem.steps))
     leader = probe(leader + np.linspace(-1.75, 1, _CANDIDATES), steps)
-    lowest = prune.BELOW * math.log10(min(steps / max(problem.steps, 1), 0.5))
+    # Only overfitting lets a rate that far behind win, and only validation data show it.
+    below = prune.BELOW if problem.model.validation else 0.6
+    lowest = below * math.log10(min(steps / max(problem.steps, 1), 0.5))
     exponents = leader + np.linspace(lowest, 0.4, _CANDIDATES)
 
     race = start(exponents, problem.steps)

@@ -79,7 +79,7 @@ class Runner:
         return to_host(self._call(self.programs.assess, params, settings, part))
 
     def reach(self, step: int) -> int:
-        """Where a chunk from `step` ends: after a comfortable time, or when its buffers are full."""
+        """Where a chunk from `step` ends: after a comfortable time, or with its buffers full."""
         plan, window = self.problem.model.plan, self.geometry.epochs
         full = (step // plan.steps_per_epoch // window + 1) * window * plan.steps_per_epoch
         end = min(full, step + self.programs.chunk_steps)

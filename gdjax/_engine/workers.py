@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any, Self, TypeVar
 
 import jax
@@ -44,7 +44,7 @@ class Workers:
             with jax.enable_x64(self._x64):
                 return function(item)
 
-        futures = []
+        futures: list[Future[Value]] = []
         try:
             futures.extend(self._pool.submit(call, item) for item in items)
             return [future.result() for future in futures]

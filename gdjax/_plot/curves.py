@@ -26,7 +26,10 @@ def history(runs: Result | Sweep, ax: Axes | None = None) -> Axes:
     validates = "validation_loss" in drawn[0].result.history
     curves = []
     for line in drawn:
-        training, validation = (line.result.history.get(k) for k in ("loss", "validation_loss"))
+        training, validation = (
+            line.result.history["loss"],
+            line.result.history.get("validation_loss"),
+        )
         look = {"color": line.colour, "linewidth": 1 if len(drawn) > 10 else 1.5}
         ax.plot(training.astype(float), label=line.label or "training", **look)
         if validation is not None:
@@ -47,7 +50,7 @@ def history(runs: Result | Sweep, ax: Axes | None = None) -> Axes:
 
 
 def trajectory(runs: Result | Sweep, ax: Axes | None = None) -> Axes:
-    """Parameter values against step. It needs `trajectory=True`, and draws at most 64 parameters."""
+    """The values of up to 64 parameters against step. It needs `trajectory=True`."""
     ax = style.axes(ax)
     drawn = style.lines(runs, ax)
     paths = [style.path(line.result) for line in drawn]

@@ -87,7 +87,7 @@ def _contours(ax: Axes, landscape: Landscape, low: np.ndarray, high: np.ndarray)
     # Levels that enclose evenly growing radii show the bottom as well as the walls.
     levels = np.unique(np.quantile(values.compressed(), np.linspace(0.06, 0.98, 12) ** 2))
     contours = ax.contour(x, y, values, levels, colors="0.7", linewidths=0.8)
-    ax.clabel(contours, contours.levels[::2], fmt="%.3g", fontsize="x-small")
+    ax.clabel(contours, levels[::2].tolist(), fmt="%.3g", fontsize="x-small")
     ax.set_ylim(low[1], high[1])
 
 

@@ -86,7 +86,8 @@ def path(result: Result) -> tuple[list[str], np.ndarray]:
     if result.trajectory is None:
         raise ValueError("This plot needs the parameters at every step: pass trajectory=True.")
     layout, _ = split(result.params)
-    names, columns = [], []
+    names: list[str] = []
+    columns: list[Any] = []
     for name, leaf in zip(layout.names, layout.select(result.trajectory), strict=True):
         for index in np.ndindex(leaf.shape[1:]):
             entry = name + (str(list(index)) if index else "")
@@ -102,7 +103,7 @@ def path(result: Result) -> tuple[list[str], np.ndarray]:
 
 
 def in_view(values: list[np.ndarray], drawn: list[Line]) -> np.ndarray:
-    """The values that a picture must show: of a diverged run beside sound ones, only the first few."""
+    """The values to show: those of sound runs, and of diverged runs while they are near."""
     sound = [x for x, line in zip(values, drawn, strict=True) if not line.diverged]
     if not sound:
         return np.concatenate(values)

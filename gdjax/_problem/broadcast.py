@@ -85,6 +85,8 @@ def _as_passed(var: Any, user: core.JaxprEqn, makers: dict[Any, core.JaxprEqn]) 
         maker = makers[var]
         var = maker.invars[0]
         implicit = implicit and _call_site(maker) == _call_site(user)
+        if implicit and maker.primitive.name == "reshape" and var.aval.ndim > 1:
+            implicit = False  # A function such as jnp.outer flattened it on purpose.
         if implicit:
             shape = var.aval.shape
         expanded = expanded or len(var.aval.shape) < len(shape)
@@ -96,5 +98,5 @@ def _as_passed(var: Any, user: core.JaxprEqn, makers: dict[Any, core.JaxprEqn]) 
 def _call_site(eqn: core.JaxprEqn) -> Hashable:
     """The instruction outside JAX that led to `eqn`; a line and column cannot tell them apart."""
     traceback = eqn.source_info.traceback
-    frames = zip(*traceback.raw_frames(), strict=True) if traceback else ()
+    frames: Any = zip(*traceback.raw_frames(), strict=True) if traceback else ()
     return next((frame for frame in frames if not frame[0].co_filename.startswith(_JAX)), None)

@@ -20,7 +20,7 @@ class Label:
     name: str
     columns: tuple[Any, ...] | None = None
 
-    def column(self, index: tuple[int, ...]) -> str:
+    def column(self, index: tuple[Any, ...]) -> str:
         if not index:
             return self.name
         position = int(index[0]) if len(index) == 1 else tuple(map(int, index))
@@ -107,8 +107,9 @@ def cast(stack: np.ndarray, label: Callable[[int], Label], dtype: Any = None) ->
 
 
 def refuse_too_fine(stack: np.ndarray, label: Callable[[int], Label]) -> None:
-    narrows = stack.dtype.kind == "f" and device_dtype(stack).itemsize < stack.dtype.itemsize
-    if narrows and (lost := _too_fine(stack)).any():
+    """For (data sets, rows, ...) that will be used as floats."""
+    is_wide = stack.dtype.itemsize > 4 if stack.dtype.kind == "f" else stack.dtype.kind in "iu"
+    if is_wide and not jax.config.jax_enable_x64 and (lost := _too_fine(stack)).any():
         raise _cast_error(
             stack, lost, label, "varies too little for its size to survive in float32"
         )
@@ -120,6 +121,7 @@ def _too_fine(array: np.ndarray) -> np.ndarray:
 
     def extent(values: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
         low, high = np.fmin.reduce(values, axis), np.fmax.reduce(values, axis)
+        low, high = low.astype(float), high.astype(float)
         return high - low, np.maximum(np.abs(low), np.abs(high))
 
     with np.errstate(all="ignore"):
@@ -138,7 +140,7 @@ def _too_fine(array: np.ndarray) -> np.ndarray:
 def _cast_error(
     array: np.ndarray, lost: np.ndarray, label: Callable[[int], Label], fault: str
 ) -> ValueError:
-    dataset, *column = np.argwhere(lost)[0]
+    dataset, *column = np.argwhere(lost)[0].tolist()
     values = array[dataset, :, *column]
     return ValueError(
         f"{label(dataset).column(tuple(column))} runs from {np.nanmin(values)} to "

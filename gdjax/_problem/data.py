@@ -1,6 +1,7 @@
 """Data as compiled code reads it: from the device, or streamed from the host."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from gdjax._problem import columns, stream
 from gdjax._problem.placement import Placement
 from gdjax._problem.source import Source
-from gdjax._problem.traced import shape_of
+from gdjax._problem.traced import Traced, shape_of
 from gdjax._types import Leaves
 
 # The most that is loaded from a file for a job that cannot stream it.
@@ -88,9 +89,9 @@ def place(sources: Sequence[Source], placement: Placement, *, in_batches: bool) 
         arrays = [np.int32(reader.handle)]
     elif on_disk and size > MAX_LOADED_BYTES:
         raise ValueError(
-            f"{first.name} would be loaded whole, which needs {size / 2**30:,.1f} GiB, and the limit "
-            f"is {MAX_LOADED_BYTES // 2**30} GiB. To stream it, give a batch_size and one device, "
-            "and score no metrics or validation_loss on it."
+            f"{first.name} would be loaded whole, which needs {size / 2**30:,.1f} GiB, and the "
+            f"limit is {MAX_LOADED_BYTES // 2**30} GiB. To stream it, give a batch_size and one "
+            "device, and score no metrics or validation_loss on it."
         )
     else:
         arrays = [_load(sources, leaf) for leaf in range(len(row_shapes))]
@@ -98,15 +99,26 @@ def place(sources: Sequence[Source], placement: Placement, *, in_batches: bool) 
     return Data(placed, first.structure, first.rows, row_shapes, len(sources), reader)
 
 
+def refuse_rounded_integers(sources: Sequence[Source], loss: Traced, first_position: int) -> None:
+    """Timestamps fit in int32, but not in the float32 that a loss may turn them into."""
+    for leaf, array in enumerate(sources[0].arrays):
+        is_wide = isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.itemsize > 2
+        if is_wide and loss.reads_as_float(first_position + leaf):
+            stack = np.array([x.arrays[leaf] for x in sources]) if sources[1:] else array[None]
+            columns.refuse_too_fine(stack, functools.partial(_label, sources, leaf))
+
+
+def _label(sources: Sequence[Source], leaf: int, dataset: int) -> columns.Label:
+    return sources[dataset].label(leaf)
+
+
 def _load(sources: Sequence[Source], leaf: int) -> Any:
     arrays = [source.arrays[leaf] for source in sources]
     if len(arrays) == 1 and isinstance(arrays[0], jax.Array):
         return arrays[0]
     stack = np.array([x[:] for x in arrays]) if len(arrays) > 1 else np.asarray(arrays[0][:])[None]
-
-    def label(dataset: int) -> columns.Label:
-        return sources[dataset].label(leaf)
-
-    columns.refuse_too_fine(stack, label)
+    label = functools.partial(_label, sources, leaf)
+    if stack.dtype.kind == "f":  # Integers are checked once it is known how the loss reads them.
+        columns.refuse_too_fine(stack, label)
     cast = columns.cast(stack, label)
     return cast if len(arrays) > 1 else cast[0]

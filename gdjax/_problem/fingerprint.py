@@ -28,8 +28,8 @@ _RULE_FIELDS = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"
 
 # Activations such as `relu`, whose rules are JAX's own and so need no tracing.
 _ACTIVATIONS = frozenset(
-    (inspect.getfile(inspect.unwrap(function.fun)), function.__name__)
-    for function in vars(jax.nn).values()
+    (inspect.getfile(inspect.unwrap(function.fun)), name)
+    for name, function in vars(jax.nn).items()
     if isinstance(function, jax.custom_jvp)
 )
 
@@ -89,7 +89,7 @@ def _freeze(value: Any, rules: bool) -> Hashable:
         hash(value)
     except TypeError as error:
         raise Opaque from error
-    return type(value), value
+    return type(value).__name__, value
 
 
 def _contents(array: Any) -> Hashable:
@@ -113,7 +113,7 @@ def _is_activation(eqn: core.JaxprEqn) -> bool:
 
 def _derivative(jaxpr: core.Jaxpr, eqn: core.JaxprEqn) -> Hashable:
     """Trace the backward pass of one call, which runs its custom rule."""
-    inputs = [core.Var(atom.aval) for atom in eqn.invars]
+    inputs: list[Any] = [core.Var(atom.aval) for atom in eqn.invars]
     outputs = [core.Var(var.aval) for var in eqn.outvars]
     call = jaxpr.replace(
         constvars=[],

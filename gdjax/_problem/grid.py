@@ -87,7 +87,9 @@ def expand(grid: Any, options: Options) -> Grid:
 
 def families(grid: Grid) -> np.ndarray:
     """A number for each run, equal for runs that differ only in a numeric learning rate."""
-    kinds = {name: map(identity, axis.values) for name, axis in grid.items()}
+    kinds: dict[str, Iterable[Hashable]] = {
+        name: map(identity, axis.values) for name, axis in grid.items()
+    }
     kinds["learning_rate"] = (
         isinstance(x, float) or identity(x) for x in grid["learning_rate"].values
     )

@@ -29,11 +29,12 @@ class Landscape:
         self._leaves = [_widen(leaf) for leaf in leaves]
         self.point = self.flatten(self._leaves)
         self._source = None if data is None else read(data, "data")
-        self._data = self._source and place([self._source], Placement.on(None), in_batches=False)
-        self._batch = [_widen(x) for x in self._data.arrays] if self._data else []
-        if self._data:
-            rows = tuple(shape_of(x, x.shape[1:]) for x in self._batch)
-            self._data = dataclasses.replace(self._data, row_shapes=rows)
+        self._data, self._batch = None, []
+        if self._source:
+            placed = place([self._source], Placement.on(None), in_batches=False)
+            self._batch = [_widen(array) for array in placed.arrays]
+            rows = tuple(shape_of(array, array.shape[1:]) for array in self._batch)
+            self._data = dataclasses.replace(placed, row_shapes=rows)
         self._objective = Objective("loss", loss, self.layout, self._data)
         shapes = list(map(shape_of, self._leaves))
         self._traced = self._objective.trace(shapes, self._data.rows if self._data else None)

@@ -80,7 +80,8 @@ class Model:
 
     @property
     def score_dtype(self) -> Any:
-        return next(iter(self.score_loss.values())).jaxpr.outvars[0].aval.dtype
+        result: Any = next(iter(self.score_loss.values())).jaxpr.outvars[0].aval
+        return result.dtype
 
 
 def build_model(

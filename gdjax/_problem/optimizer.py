@@ -175,10 +175,11 @@ class Optimizer:
 
     def _unflatten(self, state: Leaves) -> PyTree:
         shapes, structure = jax.tree.flatten(self.traits.state_shapes)
-        return structure.unflatten(
+        leaves = [
             jax.random.wrap_key_data(x, dtype=shape.dtype) if _is_key(shape) else x
             for x, shape in zip(state, shapes, strict=True)
-        )
+        ]
+        return jax.tree.unflatten(structure, leaves)
 
 
 def _stand_in(params: Leaves) -> jax.Array:

@@ -46,7 +46,8 @@ class Layout:
 
 def identity(value: Any) -> Hashable:
     """Plain values are the same when equal; anything else only when it is the same object."""
-    return (type(value), value) if isinstance(value, numbers.Number | str | None) else id(value)
+    is_plain = isinstance(value, float | int | str | numbers.Number | None)
+    return (type(value).__name__, value) if is_plain else id(value)
 
 
 def split(params: PyTree) -> tuple[Layout, Leaves]:

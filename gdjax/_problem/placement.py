@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from gdjax._types import Leaves
 
@@ -66,7 +66,7 @@ class Placement:
     @functools.cached_property
     def everywhere(self) -> jax.sharding.Sharding:
         if len(self.devices) == 1:
-            return SingleDeviceSharding(self.devices[0])
+            return make_single_device_sharding(self.devices[0])
         return NamedSharding(self.mesh, PartitionSpec())
 
     def put(self, array: Any) -> jax.Array:
@@ -82,7 +82,7 @@ class Placement:
         return jax.lax.with_sharding_constraint(batch, by_rows)
 
     def agree(self, value: float) -> float:
-        """The first host's `value`. Hosts must take the same decisions, though their clocks differ."""
+        """The first host's `value`: hosts must decide alike, though their clocks differ."""
         if not self.spans_hosts:
             return value
         from jax.experimental import multihost_utils

@@ -1,5 +1,6 @@
 """Sorts the runs of a grid into problems: groups of runs that share one compiled program."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 
 from gdjax._problem import params
-from gdjax._problem.data import Data, place
+from gdjax._problem.data import Data, place, refuse_rounded_integers
 from gdjax._problem.grid import Axis, Grid, Unset, group_numbers
 from gdjax._problem.model import Model, build_model
 from gdjax._problem.objective import Objective, parameters_of
@@ -97,11 +98,24 @@ class _Builder:
             try:
                 yield self._problem(members, floats)
             except (TypeError, ValueError):
+                if _is_auto("learning_rate", self.grid["learning_rate"][members[0]]):
+                    self._refuse_auto(members[:1])
                 # The function may need a value concrete, as `if l2 > 0` does.
                 if not floats or not self._builds(members[:1], frozenset()):
                     raise
                 usable = {name for name in floats if self._builds(members[:1], frozenset({name}))}
                 yield from self.problems(members, frozenset(usable if usable < floats else ()))
+
+    def _refuse_auto(self, run: np.ndarray) -> None:
+        """Raise if "auto" alone is why this run cannot be built."""
+        rates = Axis(None, [0.01], np.zeros_like(self.grid["seed"].index))
+        with_number = copy.copy(self)
+        with_number.grid = self.grid | {"learning_rate": rates}
+        if with_number._builds(run, frozenset()) and not self._builds(run, frozenset()):
+            raise TypeError(
+                "learning_rate='auto' needs an optimizer function that can take its rate as a "
+                "traced JAX value, and this one cannot. Sweep over a grid of rates instead."
+            )
 
     def _builds(self, members: np.ndarray, floats: frozenset[str]) -> bool:
         try:
@@ -148,6 +162,8 @@ class _Builder:
         model = build_model(
             options, loss, optimizer, validation, batch_size if in_batches else None, len(members)
         )
+        if sources:
+            refuse_rounded_integers(sources, next(iter(model.step_loss.values())), len(shapes))
 
         settings = Settings(
             optimizer=varying,

@@ -14,15 +14,17 @@ import numpy as np
 from gdjax._problem.fingerprint import Opaque
 
 _DEPTH = 32  # A closure may refer to itself.
+_EMPTY = types.CellType()
 
 
 def recipe(value: Any, depth: int = 0) -> Hashable:
     """Raises Opaque on meeting a user's code or an array."""
+    kind: Any
     parts: Any
     if isinstance(value, int | float | str | np.dtype | np.number | None):
-        return type(value), value
+        return type(value).__name__, value
     if isinstance(value, types.FunctionType) and _is_optax(value):
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        cells = [None if cell == _EMPTY else cell.cell_contents for cell in value.__closure__ or ()]
         kind, parts = value.__code__, [*cells, value.__defaults__, value.__kwdefaults__]
     elif type(value) is functools.partial:
         kind, parts = type(value), [value.func, value.args, value.keywords]

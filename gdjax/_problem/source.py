@@ -104,10 +104,10 @@ def refuse_non_finite(source: Source, spoiled: str) -> None:
             if (bad := ~np.isfinite(piece)).any():
                 row, *column = np.unravel_index(bad.argmax(), bad.shape)
                 raise ValueError(
-                    f"{source.label(leaf).column(tuple(column))} holds {piece[row, *column]} in row "
-                    f"{first + row} (counting from 0), so the {spoiled} is not finite. Drop rows with "
-                    "missing or infinite values, or fill them in, as DataFrame.dropna and fillna do. "
-                    "To mask them in the loss, apply jnp.nan_to_num before any arithmetic."
+                    f"{source.label(leaf).column(tuple(column))} holds {piece[row, *column]} in "
+                    f"row {first + row} (counting from 0), so the {spoiled} is not finite. Drop "
+                    "such rows or fill them in, as DataFrame.dropna and fillna do. To mask them "
+                    "in the loss, apply jnp.nan_to_num before any arithmetic."
                 )
 
 

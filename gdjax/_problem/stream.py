@@ -3,6 +3,7 @@
 import itertools
 import threading
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -43,7 +44,8 @@ class Reader:
         _readers[self.handle] = self
         sample = np.unique(np.linspace(0, source.rows - 1, _SAMPLE_ROWS).astype(int))
         for leaf, array in enumerate(source.arrays):
-            columns.refuse_too_fine(_rows(array, sample)[None], lambda _, i=leaf: source.label(i))
+            if array.dtype.kind == "f":
+                columns.refuse_too_fine(_rows(array, sample)[None], self._label(leaf))
 
     def serve(self, rows: np.ndarray, upcoming: np.ndarray) -> Leaves:
         with self._lock:
@@ -76,7 +78,10 @@ class Reader:
         block, dtype = _rows(self._source.arrays[leaf], rows), self._dtypes[leaf]
         if block.dtype == dtype:
             return block
-        return columns.cast(block[None], lambda _: self._source.label(leaf), dtype)[0]
+        return columns.cast(block[None], self._label(leaf), dtype)[0]
+
+    def _label(self, leaf: int) -> Callable[[int], columns.Label]:
+        return lambda dataset: self._source.label(leaf)
 
 
 def _rows(array: Any, rows: np.ndarray) -> np.ndarray:

@@ -1,0 +1,41 @@
+import contextlib
+
+import jax
+import matplotlib
+import pytest
+from matplotlib import pyplot
+
+matplotlib.use("Agg")
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    pyplot.close("all")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def compilations():
+    """`with compilations() as seen:` collects one entry for each program that XLA compiles."""
+
+    @contextlib.contextmanager
+    def watch():
+        seen = []
+
+        def listen(event, duration, **details):
+            if event.endswith("backend_compile_duration"):
+                seen.append(details)
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield seen
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+
+    return watch

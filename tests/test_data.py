@@ -1,0 +1,222 @@
+"""Data as users hold it gives the result of clean arrays, or a message that names the cause."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+import scipy.sparse
+from support import DATA, HELD_OUT, START, assert_same_run, fit, linear_loss, sweep
+
+import gdjax as gd
+
+X, y = DATA
+FRAME = pd.DataFrame(X, columns=["a", "b", "c"])
+
+VERBS = {
+    "minimize": lambda loss, data: fit(data, loss),
+    "sweep": lambda loss, data: sweep({"learning_rate": [0.01, 0.1]}, data, loss),
+    "check_grad": lambda loss, data: gd.check_grad(loss, START, data),
+}
+each_verb = pytest.mark.parametrize("call", VERBS.values(), ids=VERBS)
+
+
+def predict(params, X):
+    return X @ params["w"] + params["b"]
+
+
+def squares(params, X, y):
+    return jnp.mean((predict(params, X) - y) ** 2)
+
+
+def with_value(array, index, value):
+    changed = np.array(array)
+    changed[index] = value
+    return changed
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        (FRAME, pd.Series(y, index=range(100, 150))),
+        (FRAME.convert_dtypes(), y.astype(object)),
+        (FRAME.astype({"b": "Float64"}), np.ma.masked_array(y)),
+        (X.tolist(), y.tolist()),
+        (list(map(tuple, X)), y.astype(">f8")),
+        (np.asfortranarray(X), np.repeat(y, 2)[::2]),
+        (np.broadcast_to(X, X.shape), jnp.asarray(y)),
+    ],
+)
+def test_containers_give_the_same_result(data):
+    assert_same_run(fit(data), fit())
+
+
+def test_booleans_and_integers_are_numbers():
+    frame = FRAME.assign(a=X[:, 0] > 0, b=X[:, 1].astype(int))
+    assert_same_run(fit((frame, y > 0)), fit((frame.to_numpy(float), 1.0 * (y > 0))), 1e-6)
+
+
+def test_other_pytrees_are_one_argument():
+    run = fit({"x": X, "y": y}, lambda p, batch: linear_loss(p, batch["x"], batch["y"]))
+    assert_same_run(run, fit())
+
+
+def test_the_users_arrays_are_not_changed():
+    data, start = (X.astype(np.float32), jnp.asarray(y)), gd.models.init_linear(3)
+    before = jax.tree.map(np.array, (data, start))
+    fit(data, params=start)
+    assert jax.tree.all(jax.tree.map(np.array_equal, (data, start), before))
+
+
+def test_validation_columns_are_matched_by_name():
+    held = pd.DataFrame(HELD_OUT[0], columns=FRAME.columns)
+    run = fit((FRAME, y), validation_data=(held[["c", "a", "b"]], HELD_OUT[1]))
+    assert_same_run(run, fit(validation_data=HELD_OUT))
+    with pytest.raises(ValueError, match=r"lacks \['c'\] and adds \['d'\]"):
+        fit((FRAME, y), validation_data=(held.rename(columns={"c": "d"}), HELD_OUT[1]))
+
+
+@each_verb
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ((X, y[:-1]), r"data\[0\] has 50 and data\[1\] has 49"),
+        ((X[:0], y[:0]), "no rows"),
+        ((X, 3.0), r"data\[1\] must be an array with rows"),
+        (([[1, 2, 3], [4]], [1, 2]), "different lengths"),
+        ((FRAME.assign(c="inland"), y), "column 'c' holds text.*get_dummies"),
+        ((FRAME.assign(c=pd.Timestamp("2020-01-01")), y), "column 'c' holds a datetime"),
+        (([[1, "2", 3]], [1]), "column 1 holds text"),
+        ((scipy.sparse.csr_array(X), y), "sparse"),
+        ((with_value(X, (41, 2), np.nan), y), r"data\[0\], column 2 holds nan in row 41"),
+        ((X, with_value(y, 49, np.inf)), r"data\[1\] holds inf in row 49"),
+        ((FRAME.convert_dtypes().mask(X[7, 1] == FRAME), y), "column 'b' holds nan in row 7"),
+        ((X, np.ma.masked_equal(y, y[3])), "nan in row 3"),
+        ((X, [*y[:-1], None]), "nan in row 49"),
+        ([X, y], "A tuple such as"),
+    ],
+)
+def test_bad_data_is_named(call, data, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(squares, data)
+
+
+@pytest.mark.parametrize(
+    ("held_out", "message"),
+    [
+        ((X[:0], y[:0]), "validation_data is empty"),
+        (X, "shaped like data"),
+        ((X[:, :2], y), r"\(50, 2\) and \(50, 3\)"),
+        ((with_value(X, (4, 1), np.nan), y), r"validation_data\[0\], column 1 holds nan in row 4"),
+    ],
+)
+def test_bad_validation_data_is_named(held_out, message):
+    with pytest.raises(ValueError, match=message):
+        fit(validation_data=held_out)
+
+
+@pytest.mark.parametrize(
+    "column", [1.7e9 + np.arange(50.0), np.full(50, 1e300), 1e6 + np.linspace(0, 0.1, 50)]
+)
+def test_a_column_that_float32_would_ruin_is_refused(column):
+    with pytest.raises(ValueError, match=r"column 'b' runs from.*Centre.*jax_enable_x64"):
+        fit((FRAME.assign(b=column), y))
+
+
+@pytest.mark.parametrize("start", [2**31, 1_700_000_000])
+def test_integers_that_would_be_ruined_are_refused(start):
+    with pytest.raises(ValueError, match=r"data\[0\], column 0 runs from.*jax_enable_x64"):
+        fit((start + np.arange(150).reshape(50, 3), y))
+
+
+@pytest.mark.parametrize(
+    "column", [np.full(50, 0.1), 2000.0 + np.arange(50) % 2, X[:, 0] * 1e-50, 1.7e9 + 1e6 * X[:, 0]]
+)
+def test_ordinary_float64_is_cast_without_a_word(column):
+    assert fit((FRAME.assign(b=column), y), learning_rate=0).status == "completed"
+
+
+def test_large_integers_that_stay_integers_are_exact():
+    times = 1_700_000_000 + np.arange(20)
+    run = gd.minimize(
+        lambda p, t: jnp.mean((t - 1_700_000_000 - p) ** 2), 0, times, learning_rate=0.5, steps=1
+    )
+    assert run.params == pytest.approx(9.5)
+
+
+def test_x64_keeps_timestamps(x64):
+    run = gd.minimize(
+        lambda p, t: jnp.mean((t - p) ** 2), 0, 1.7e9 + np.arange(20.0), learning_rate=0.5, steps=1
+    )
+    assert float(run.params) == pytest.approx(1.7e9 + 9.5, abs=1e-5)
+
+
+def test_masking_missing_values():
+    def right(params, X, y):
+        return jnp.mean(jnp.where(jnp.isnan(y), 0, predict(params, X) - jnp.nan_to_num(y)) ** 2)
+
+    def wrong(params, X, y):
+        return jnp.mean(jnp.where(jnp.isnan(y), 0, (predict(params, X) - y) ** 2))
+
+    data = X, with_value(y, 5, np.nan)
+    assert fit(data, right, epochs=20).loss < 0.02
+    with pytest.raises(gd.DivergedError):
+        fit(data, right, learning_rate=1e6)
+    with pytest.raises(ValueError, match=r"nan in row 5.*gradient"):
+        fit(data, wrong)
+
+
+ACCIDENTS = {
+    "column target": (squares, y[:, None]),
+    "one-column frame": (squares, pd.DataFrame({"target": y})),
+    "column prediction": (lambda p, X, y: jnp.mean((X @ p["w"].reshape(3, 1) - y) ** 2), y),
+    "inner jit": (jax.jit(squares), y[:, None]),
+    "where": (lambda p, X, y: jnp.where(y > 0, predict(p, X), 0).mean(), y[:, None]),
+    "optax": (
+        lambda p, X, y: optax.losses.sigmoid_binary_cross_entropy(predict(p, X), y).mean(),
+        y[:, None] > 0,
+    ),
+    "sliced": (lambda p, X, y: jnp.mean((predict(p, X) - X[:, -1:]) ** 2), y),
+}
+
+
+@each_verb
+@pytest.mark.parametrize(("loss", "target"), ACCIDENTS.values(), ids=ACCIDENTS)
+def test_accidental_broadcast_is_refused(call, loss, target):
+    with pytest.raises(ValueError, match=r"\((8|50), 1\).*\((8|50),\).*b\[None, :\]"):
+        call(loss, (X, target))
+
+
+def test_accidental_broadcast_is_found_in_sgd_captured_data_and_metrics():
+    with pytest.raises(ValueError, match="broadcasts"):
+        fit((X, y[:, None]), squares, batch_size=1)
+    with pytest.raises(ValueError, match=r"\(50, 1\)"):
+        fit(None, lambda p: squares(p, X, y[:, None]), batch_size=None)
+    with pytest.raises(ValueError, match=r"metrics\['m'\]"):
+        fit(metrics={"m": lambda p, X, y: squares(p, X, y[:, None])})
+
+
+MEANT = {
+    "pairs": lambda a, y: a[:, None] - y[None, :],
+    "itself": lambda a, y: a[:, None] - a,
+    "column and row": lambda a, y: a.reshape(-1, 1) - y.reshape(1, -1),
+    "outer": lambda a, y: jnp.outer(a[:, None], y) + jnp.subtract.outer(a, y),
+    "gram": lambda a, y: a[:, None] @ a[:, None].T,
+    "vmap": lambda a, y: (
+        jax.vmap(lambda u: u - y)(a) + jax.vmap(lambda u: jax.vmap(lambda v: u * v)(y))(a)
+    ),
+    "layer as wide as the batch": lambda a, y: a[:, None] * jnp.arange(8.0) + jnp.ones(8),
+    "row scaling": lambda a, y: jax.nn.softmax(a[:, None] * y[None]) * a[:, None] + y,
+}
+
+
+@pytest.mark.parametrize("pairs", MEANT.values(), ids=MEANT)
+def test_meant_pairs_run(pairs):
+    data, start = (X[:8], y[:8]), {"w": np.ones(3), "b": 0.0}
+
+    def loss(params, X, y):
+        return jnp.mean(pairs(predict(params, X), y) ** 2)
+
+    run = fit(data, loss, start, steps=0)
+    assert run.loss == pytest.approx(float(loss(start, *map(jnp.asarray, data))), rel=1e-5)

@@ -1,0 +1,105 @@
+"""The examples run and give the tutorial's numbers; the code in the docs runs."""
+
+import re
+import runpy
+import types
+
+import numpy as np
+import pytest
+from support import ROOT
+
+import gdjax as gd
+
+
+@pytest.fixture
+def example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *, draws=True):
+        variables = runpy.run_path(str(ROOT / f"examples/{name}.py"))
+        assert (tmp_path / f"{name}.png").exists() == draws
+        return types.SimpleNamespace(**variables)
+
+    return run
+
+
+def test_parabola(example):
+    assert example("parabola").run.trajectory[:4] == pytest.approx([3, 2.2, 1.72, 1.432])
+
+
+def test_bowl(example):
+    run = example("bowl").run
+    assert (run.status, run.steps) == ("converged", 25)
+
+
+def test_learning_rates(example):
+    runs = example("learning_rates").runs
+    for run, rate in zip(runs, [0.2, 0.5, 0.8, 1.05], strict=True):
+        assert run.trajectory == pytest.approx(1 + 2 * (1 - 2 * rate) ** np.arange(11), abs=1e-4)
+    assert list(runs.status) == ["completed"] * 3 + ["diverged"]
+
+
+def test_saddle(example):
+    found = example("saddle")
+    assert np.asarray(found.runs.params) == pytest.approx(np.array([[0, 0], [0, 1]]), abs=1e-3)
+    assert found.kinds == ["saddle", "minimum"]
+
+
+def test_linear_regression(example):
+    found = example("linear_regression")
+    assert found.report
+    assert "factor" in found.doubled.message
+    assert found.run.params["w"] == pytest.approx(np.polyfit(found.x, found.y, 2)[1::-1], abs=1e-3)
+
+
+def test_batch_sizes(example):
+    found = example("batch_sizes")
+    slope, _ = np.polyfit(found.X[:, 0], found.y, 1)
+    assert [run.steps for run in found.runs] == [3000, 300, 30]
+    assert np.ravel(found.runs.params["w"]) == pytest.approx([slope] * 3, abs=0.3)
+
+
+def test_housing(example):
+    found = example("housing")
+    for fit in found.linear.values():
+        assert (2 * fit.loss, 2 * fit.validation_loss) == pytest.approx((20.184, 28.406), abs=2e-3)
+    assert (gd.summary(found.network).total, found.run.steps) == (10_113, 1200)
+    assert 15 < found.run.validation_loss < 21
+    assert found.runs.best.validation_loss < found.run.validation_loss
+    shape = gd.diagnose(gd.models.linear_loss, found.start, found.train)
+    measured = shape.min_curvature, shape.max_curvature, shape.max_stable_rate
+    assert measured == pytest.approx((0.068675, 6.17135, 0.32408), rel=2e-5)
+
+
+def test_choosing_a_rate(example):
+    found = example("choosing_a_rate")
+    assert found.automatic.validation_loss < 1.1 * found.pruned.best.validation_loss
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["equinox_model", "flax_model"])
+def test_other_libraries_models(example, name):
+    found = example(name, draws=False)
+    assert found.run.loss < found.y.var() / 10
+    assert found.run.loss == pytest.approx(
+        float(found.loss(found.run.params, found.X, found.y)), rel=1e-4
+    )
+    assert found.runs.best.loss == pytest.approx(found.run.loss, rel=0.3)
+
+
+PAGES = [
+    path
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in path.read_text(encoding="utf-8")
+]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    variables = {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+        exec(compile(block, page.name, "exec"), variables)
+    assert variables["gd"] is gd

@@ -1,0 +1,197 @@
+"""`resume` and `checkpoint`."""
+
+import functools
+import pickle
+import shutil
+import time
+
+import jax
+import numpy as np
+import optax
+import pytest
+from support import (
+    DATA,
+    HELD_OUT,
+    ROOT,
+    assert_same_run,
+    fit,
+    linear_loss,
+    output_of,
+    python,
+    regression,
+    sweep,
+)
+
+import gdjax as gd
+from gdjax._engine import checkpoint, tile
+
+
+def noisy_loss(params, X, y, key=None):
+    return linear_loss(params, X, y if key is None else y + jax.random.normal(key, y.shape))
+
+
+EVERYTHING = {
+    "loss": noisy_loss,
+    "optimizer": optax.adam,
+    "learning_rate": optax.cosine_decay_schedule(0.2, 200),
+    "validation_data": HELD_OUT,
+    "patience": 4,
+    "trajectory": True,
+    "seed": 3,
+}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("batch_size", [8, None])
+@pytest.mark.parametrize("stop", [0, 1, 6, 7, 24, 299])
+def test_resuming_at_any_step_is_exact(stop, batch_size):
+    run = functools.partial(fit, batch_size=batch_size, **EVERYTHING)
+    partial = pickle.loads(pickle.dumps(run(steps=stop)))
+    assert_same_run(run(steps=300, resume=partial), run(steps=300))
+
+
+def test_resuming_after_a_callback_auto_or_a_sweep():
+    assert_same_run(fit(resume=fit(callback=lambda result: True)), fit())
+    chosen = fit(learning_rate="auto")
+    assert_same_run(
+        fit(learning_rate="auto", epochs=9, resume=chosen), fit(**chosen.settings, epochs=9)
+    )
+    best = sweep({"learning_rate": [0.01, 0.05]}).best
+    assert_same_run(fit(epochs=9, resume=best), fit(epochs=9), 1e-4)
+
+
+OTHER_PROBLEMS = [
+    {"data": regression(seed=9)},
+    {"data": regression(51)},
+    {"loss": lambda *arguments: 2 * linear_loss(*arguments)},
+    {"learning_rate": 0.06},
+    {"optimizer": optax.adam},
+    {"batch_size": 9},
+    {"seed": 1},
+]
+
+
+@pytest.mark.parametrize("change", OTHER_PROBLEMS)
+def test_another_problem_is_refused_and_nothing_is_lost(change, tmp_path):
+    earlier = fit(checkpoint=tmp_path)
+    saved = contents(tmp_path)
+    for source in ({"resume": earlier}, {"checkpoint": tmp_path}):
+        with pytest.raises(ValueError, match="another problem"):
+            fit(epochs=9, **source, **change)
+    assert contents(tmp_path) == saved
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"params": {"w": np.ones(3), "b": 0}},
+        {"data": (DATA[0][::-1], DATA[1][::-1])},
+        {"optimizer": functools.partial(optax.adam, b2=0.99)},
+    ],
+)
+def test_a_checkpoint_also_notices_what_scores_the_same(change, tmp_path):
+    fit(checkpoint=tmp_path, optimizer=optax.adam)
+    with pytest.raises(ValueError, match="another problem"):
+        fit(**{"checkpoint": tmp_path, "optimizer": optax.adam} | change)
+
+
+def test_the_budget_is_the_new_total():
+    with pytest.raises(ValueError, match="new total"):
+        fit(epochs=2, resume=fit())
+
+
+@pytest.mark.parametrize("chunks", [2, 7, 11])
+def test_an_interrupted_pruned_sweep_finishes_exactly(chunks, tmp_path, monkeypatch):
+    grid = {"learning_rate": np.logspace(-4, 1, 16), "optimizer": [optax.sgd, optax.adam]}
+    call = functools.partial(sweep, grid, epochs=50, prune=True)
+    expected, advance, calls = call(), tile.Runner.advance, iter(range(10**6))
+
+    def interrupting(*arguments):
+        if next(calls) == chunks:
+            raise KeyboardInterrupt
+        return advance(*arguments)
+
+    monkeypatch.setattr(tile.Runner, "advance", interrupting)
+    with pytest.raises(gd.Interrupted):
+        call(checkpoint=tmp_path)
+    for run, same in zip(call(checkpoint=tmp_path), expected, strict=True):
+        assert_same_run(run, same)
+
+
+def test_kill_at_any_moment(tmp_path):
+    # Saving after every short chunk, the process is nearly always killed during a save.
+    code = """
+import sys, optax, support
+from gdjax._engine import checkpoint, job
+checkpoint.SAVE_SECONDS, checkpoint._WORK_PER_SAVE, job.CHUNK_SECONDS = 0, 0, 1e-3
+support.fit(optimizer=optax.adam, epochs=300_000, checkpoint=sys.argv[1])
+"""
+    for saves, delay in ((3, 0.004), (8, 0.017), (12, 0.029)):
+        with python(code, tmp_path) as process:
+            while process.poll() is None and not any(
+                (tmp_path / f"save-{n}").exists() for n in range(saves, 99)
+            ):
+                time.sleep(0.002)
+            time.sleep(delay)
+            process.kill()
+        assert process.returncode < 0
+    call = functools.partial(fit, optimizer=optax.adam, epochs=300_000)
+    assert_same_run(call(checkpoint=tmp_path), call())
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data[::-1]])
+def test_damage_is_reported_and_left_alone(damage, tmp_path):
+    fit(checkpoint=tmp_path)
+    for path, data in contents(tmp_path).items():
+        if path.parent.name == "d":
+            path.write_bytes(damage(data))
+    saved = contents(tmp_path)
+    with pytest.raises(ValueError, match="damaged"):
+        fit(epochs=9, checkpoint=tmp_path)
+    assert contents(tmp_path) == saved
+
+
+def test_a_full_disk_keeps_the_last_save(tmp_path):
+    code = """
+import resource, signal, sys, support
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))
+try:
+    support.fit(epochs=9, checkpoint=sys.argv[1])
+except OSError as error:
+    print(error, error.result.steps)
+"""
+    fit(checkpoint=tmp_path)
+    saved = contents(tmp_path)
+    output = output_of(python(code, tmp_path))
+    assert "disk full" in output
+    assert output.split()[-1] == "63"
+    assert contents(tmp_path) == saved
+
+
+def stored_call(**options):
+    return fit(**EVERYTHING | {"loss": linear_loss} | options)
+
+
+def test_the_stored_format_1_still_opens(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "tests/checkpoint-format-1", tmp_path, dirs_exist_ok=True)
+    expected, advance, starts = stored_call(steps=40), tile.Runner.advance, []
+
+    def watching(runner, snapshot, stop):
+        starts.append(snapshot.step)
+        return advance(runner, snapshot, stop)
+
+    monkeypatch.setattr(tile.Runner, "advance", watching)
+    assert_same_run(stored_call(steps=40, checkpoint=tmp_path), expected, 1e-4, 1e-6)
+    assert starts[0] == 17
+
+
+def test_a_newer_format_is_refused(tmp_path, monkeypatch):
+    fit(checkpoint=tmp_path)
+    monkeypatch.setattr(checkpoint, "FORMAT", 0)
+    with pytest.raises(ValueError, match="Upgrade"):
+        fit(checkpoint=tmp_path)

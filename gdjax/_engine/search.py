@@ -56,7 +56,7 @@ def with_chosen_rates(
     leader = probe(leader + np.linspace(-1.75, 1, _CANDIDATES), steps)
     # Only overfitting lets a rate that far behind win, and only validation data show it.
     below = prune.BELOW if problem.model.validation else 0.6
-    lowest = below * math.log10(min(steps / max(problem.steps, 1), 0.5))
+    lowest = below * math.log10(min(steps / max(problem.steps, 1), 0.5)) - 0.15
     exponents = leader + np.linspace(lowest, 0.4, _CANDIDATES)
 
     race = start(exponents, problem.steps)

@@ -18,11 +18,6 @@ _WINDOW_ROWS = 2**16
 _HISTORY_ELEMENTS = 2**17
 _TRAJECTORY_ELEMENTS = 2**18
 _PART_ELEMENTS = 2**22
-import os
-
-for _k in list(globals()):
-    if _k in os.environ and _k.startswith("_") and _k[1:].isupper():
-        globals()[_k] = int(os.environ[_k])
 
 
 def weights(model: Model) -> int:

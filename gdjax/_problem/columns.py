@@ -141,7 +141,7 @@ def _cast_error(
     array: np.ndarray, lost: np.ndarray, label: Callable[[int], Label], fault: str
 ) -> ValueError:
     dataset, *column = np.argwhere(lost)[0].tolist()
-    values = array[dataset, :, *column]
+    values = np.moveaxis(array[dataset], 0, -1)[tuple(column)]
     return ValueError(
         f"{label(dataset).column(tuple(column))} runs from {np.nanmin(values)} to "
         f"{np.nanmax(values)}, which {fault}, the type JAX computes in. Centre and scale it "

@@ -44,7 +44,25 @@ def _step(work: Workload, optimizer, carry, batch):
     return (params, state), (loss, params if work.trajectory else None, norm)
 
 
-def scan(work: Workload, *, gather_epoch: bool, order=None):
+def epoch(work: Workload, optimizer, data, validation, gather_epoch, carry, key):
+    step = functools.partial(_step, work, optimizer)
+    if not work.batch_size:
+        return step(carry, data)
+    rows = jax.random.permutation(key, len(data[0]))
+    whole = len(rows) - len(rows) % work.batch_size
+    batches = rows[:whole].reshape(-1, work.batch_size)
+    if gather_epoch:
+        carry, records = jax.lax.scan(step, carry, [x[batches] for x in data])
+    else:
+        carry, records = jax.lax.scan(lambda c, i: step(c, [x[i] for x in data]), carry, batches)
+    if whole < len(rows):
+        carry, _ = step(carry, [x[rows[whole:]] for x in data])
+    score = work.loss(carry[0], *validation) if validation else None
+    norm = optax.tree.norm(jax.grad(work.loss)(carry[0], *data)) if work.gtol else None
+    return carry, (records[0].mean(), records[1], score, norm, carry[0] if work.patience else None)
+
+
+def scan(work: Workload, *, gather_epoch: bool):
     """The loop that an expert writes: one `jit` over nested scans, under `vmap` for a sweep.
 
     It computes what validation, `patience` and `gtol` need. None of them ends a workload early.
@@ -52,40 +70,16 @@ def scan(work: Workload, *, gather_epoch: bool, order=None):
     if gather_epoch and not work.batch_size:
         return None
 
-    def train(params, data, validation, rate, seed, order):
-        step = functools.partial(_step, work, getattr(optax, work.optimizer)(rate))
-
-        def epoch(carry, key):
-            if not work.batch_size:
-                return step(carry, data)
-            rows = jax.random.permutation(key, len(data[0])) if order is None else order
-            whole = len(rows) - len(rows) % work.batch_size
-            batches = rows[:whole].reshape(-1, work.batch_size)
-            if gather_epoch:
-                carry, records = jax.lax.scan(step, carry, [x[batches] for x in data])
-            else:
-                carry, records = jax.lax.scan(
-                    lambda c, i: step(c, [x[i] for x in data]), carry, batches
-                )
-            if whole < len(rows):
-                carry, _ = step(carry, [x[rows[whole:]] for x in data])
-            score = work.loss(carry[0], *validation) if validation else None
-            norm = optax.tree.norm(jax.grad(work.loss)(carry[0], *data)) if work.gtol else None
-            return carry, (
-                records[0].mean(),
-                records[1],
-                score,
-                norm,
-                carry[0] if work.patience else None,
-            )
-
+    def train(params, data, validation, rate, seed):
+        optimizer = getattr(optax, work.optimizer)(rate)
+        one_epoch = functools.partial(epoch, work, optimizer, data, validation, gather_epoch)
         keys = jax.random.split(jax.random.key(seed), work.epochs) if work.batch_size else None
-        start = params, getattr(optax, work.optimizer)(rate).init(params)
-        (params, _), records = jax.lax.scan(epoch, start, keys, length=work.epochs)
+        start = params, optimizer.init(params)
+        (params, _), records = jax.lax.scan(one_epoch, start, keys, length=work.epochs)
         return params, records
 
     if work.grid:
-        names = "params", "data", "validation_data", "learning_rate", "seed", "order"
+        names = "params", "data", "validation_data", "learning_rate", "seed"
         train = jax.vmap(train, [0 if name in work.grid else None for name in names])
     compiled = jax.jit(train)
 
@@ -94,7 +88,7 @@ def scan(work: Workload, *, gather_epoch: bool, order=None):
             [np.stack(x) for x in zip(*work.datasets, strict=True)] if work.datasets else work.data
         )
         params, seed = work.grid.get("params", work.params), work.grid.get("seed", 0)
-        return compiled(params, data, work.validation, work.rate, seed, order)[0]
+        return compiled(params, data, work.validation, work.rate, seed)[0]
 
     return fit
 

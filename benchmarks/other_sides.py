@@ -1,4 +1,4 @@
-"""Peers that do not run a JAX loss, so only do linear regression and the ReLU network."""
+"""Sides that do not run a JAX loss, so only do linear regression and the ReLU network."""
 
 import importlib.util
 import os
@@ -22,6 +22,11 @@ def _params(work: Workload, arrays):
     layers = [{"w": w, "b": b} for w, b in zip(arrays[::2], arrays[1::2], strict=True)]
     fitted = layers if work.kind == "network" else layers[0]
     return jax.tree.map(lambda new, old: np.reshape(new, old.shape), fitted, work.params)
+
+
+def _fitted_layers(work: Workload, model):
+    pairs = zip(model.coefs_, model.intercepts_, strict=True)
+    return _params(work, [array for pair in pairs for array in pair])
 
 
 def _is_known(work: Workload) -> bool:
@@ -90,10 +95,25 @@ def scikit_learn(work: Workload):
             n_iter_no_change=work.epochs,
             **shared,
         ).fit(*work.data)
-        pairs = zip(model.coefs_, model.intercepts_, strict=True)
-        return _params(work, [array for pair in pairs for array in pair])
+        return _fitted_layers(work, model)
 
     return by_rows if work.batch_size == 1 else by_batches
+
+
+def gd_regressor(work: Workload):
+    if not _is_known(work):
+        return None
+    from gdjax.sklearn import GDRegressor
+
+    model = GDRegressor(
+        [len(bias) for bias in _layers(work)[1:-2:2]],
+        optimizer=work.optimizer,
+        learning_rate=work.rate,
+        batch_size=work.batch_size,
+        epochs=work.epochs,
+        random_state=0,
+    )
+    return lambda: _fitted_layers(work, model.fit(*work.data))
 
 
 def keras(work: Workload):

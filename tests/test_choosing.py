@@ -49,9 +49,9 @@ def test_auto_matches_a_grid_at_any_scale(scale, batch_size):
 
 def test_auto_uses_the_validation_data():
     options = {"validation_data": np.array([2.0]), "validation_loss": lambda x, v: (x - v[0]) ** 2}
-    assert gd.minimize(
-        parabola, 3, learning_rate="auto", steps=200, **options
-    ).params == pytest.approx(2, abs=0.2)
+    run = gd.minimize(parabola, 3, learning_rate="auto", steps=200, **options)
+    # x = 1 + 2 (1 − 2η)²⁰⁰ ends at 2 for this rate. The training loss would choose 0.5.
+    assert run.settings["learning_rate"] == pytest.approx(np.log(2) / 400, rel=0.5)
 
 
 def test_auto_in_a_sweep_searches_for_each_run():

@@ -6,7 +6,7 @@ import types
 
 import numpy as np
 import pytest
-from support import ROOT
+from support import DATA, ROOT
 
 import gdjax as gd
 
@@ -59,6 +59,7 @@ def test_batch_sizes(example):
     assert np.ravel(found.runs.params["w"]) == pytest.approx([slope] * 3, abs=0.3)
 
 
+@pytest.mark.slow
 def test_housing(example):
     found = example("housing")
     for fit in found.linear.values():
@@ -71,6 +72,7 @@ def test_housing(example):
     assert measured == pytest.approx((0.068675, 6.17135, 0.32408), rel=2e-5)
 
 
+@pytest.mark.slow
 def test_choosing_a_rate(example):
     found = example("choosing_a_rate")
     assert found.automatic.validation_loss < 1.1 * found.pruned.best.validation_loss
@@ -87,6 +89,23 @@ def test_other_libraries_models(example, name):
     assert found.runs.best.loss == pytest.approx(found.run.loss, rel=0.3)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_flax_nnx():
+    try:
+        from flax import nnx
+    except (AttributeError, ImportError) as error:
+        pytest.skip(f"Flax NNX does not import with this JAX: {error}")
+    X, y = DATA
+    graph, state = nnx.split(nnx.Linear(3, 1, rngs=nnx.Rngs(0)), nnx.Param)
+
+    def loss(state, X, y):
+        return ((nnx.merge(graph, state)(X)[:, 0] - y) ** 2).mean()
+
+    runs = gd.sweep(loss, state, DATA, grid={"learning_rate": [0.001, 0.2]}, steps=200)
+    exact = np.linalg.lstsq(np.column_stack([X, np.ones(len(X))]), y)[0]
+    assert nnx.merge(graph, runs.best.params).kernel[:, 0] == pytest.approx(exact[:3], abs=1e-4)
+
+
 PAGES = [
     path
     for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
@@ -95,6 +114,8 @@ PAGES = [
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -102,4 +123,4 @@ def test_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     variables = {}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
         exec(compile(block, page.name, "exec"), variables)
-    assert variables["gd"] is gd
+    assert {"gd", "GDRegressor"} & variables.keys()

@@ -113,6 +113,7 @@ def test_four_devices():
     ]
 
 
+@pytest.mark.slow
 def test_two_hosts_each_get_the_whole_sweep(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -94,6 +94,7 @@ def by_hand(name, optimizer):
     return params
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*optimistic_adam:DeprecationWarning")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_matches_a_hand_written_loop(name, x64):

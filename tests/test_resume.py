@@ -103,7 +103,7 @@ def test_the_budget_is_the_new_total():
         fit(epochs=2, resume=fit())
 
 
-@pytest.mark.parametrize("chunks", [2, 7, 11])
+@pytest.mark.parametrize("chunks", [2, 6, 9])
 def test_an_interrupted_pruned_sweep_finishes_exactly(chunks, tmp_path, monkeypatch):
     grid = {"learning_rate": np.logspace(-4, 1, 16), "optimizer": [optax.sgd, optax.adam]}
     call = functools.partial(sweep, grid, epochs=50, prune=True)
@@ -121,6 +121,7 @@ def test_an_interrupted_pruned_sweep_finishes_exactly(chunks, tmp_path, monkeypa
         assert_same_run(run, same)
 
 
+@pytest.mark.slow
 def test_kill_at_any_moment(tmp_path):
     # Saving after every short chunk, the process is nearly always killed during a save.
     code = """

@@ -13,6 +13,9 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from gdjax.sklearn import GDClassifier, GDRegressor
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.mark.filterwarnings("default")
 @parametrize_with_checks([GDRegressor(), GDClassifier()])
 def test_scikit_learns_own_checks(estimator, check):

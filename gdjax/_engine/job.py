@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -137,8 +137,8 @@ class Job:
         runner = self._widest
         parts = runner.score_parts if training else [Part(np.int32(0), np.int32(0))]
         tiles = [take((params, self.problem.settings), members) for members in runner.split(runs)]
-        tasks = [(tile, part) for tile in tiles for part in parts]
-        done = self._workers.map(lambda task: runner.assess(*task[0], task[1]), tasks)
+        tasks: list[Any] = [(*tile, part) for tile in tiles for part in parts]
+        done = self._workers.map(lambda task: runner.assess(*task), tasks)
         sums = [
             add_up(done[first : first + len(parts)]) for first in range(0, len(done), len(parts))
         ]

@@ -1,0 +1,24 @@
+"""Times gdjax beside its peers, and prints Markdown tables."""
+
+import argparse
+
+import jax
+
+from benchmarks import choosing, overheads, race
+from benchmarks.workloads import SUITES
+
+OTHER_SUITES = {"choosing": choosing.report, "overheads": overheads.report}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("suite", nargs="?", default="core", choices=[*SUITES, *OTHER_SUITES])
+    parser.add_argument("--only", default="", help="run the rows whose name holds this text")
+    parser.add_argument("--skip", nargs="+", default=[], choices=race.SIDES, metavar="SIDE")
+    parser.add_argument("--limit", type=float, default=20, help="seconds for a side's first call")
+    arguments = parser.parse_args()
+    print(f"JAX {jax.__version__}")
+    if arguments.suite in SUITES:
+        sides = [side for side in race.SIDES if side not in arguments.skip]
+        race.report(arguments.suite, arguments.only, sides, arguments.limit)
+    else:
+        OTHER_SUITES[arguments.suite](arguments.only)

@@ -62,6 +62,7 @@ for number, (layer, column) in enumerate(zip(run.params, axes.T, strict=True), 1
     ):
         print(f"Layer {number} {name:7} {values.shape!s:10} {values.ravel()[:4]}")
         ax.hist(np.ravel(values), bins=30)
+        ax.locator_params(nbins=5)
         ax.set(xlabel=f"layer {number} {name}", ylabel="count")
 figure.savefig("housing_layers.png")
 

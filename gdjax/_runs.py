@@ -16,7 +16,7 @@ from gdjax._types import PyTree
 _PRINTED_RUNS = 12
 _STATUSES = np.array([stop.status for stop in Stop], dtype=object)
 # Too large for a table's cell: these show as their position in the grid.
-_BULKY = ("params", "data", "validation_data")
+BULKY = ("params", "data", "validation_data")
 
 
 class Sweep(Printable, Sequence[Result]):
@@ -169,7 +169,7 @@ class Sweep(Printable, Sequence[Result]):
 def _cells(title: str, axis: Axis) -> np.ndarray:
     if all(map(_is_number, axis.values)):
         return np.asarray(axis.values)[axis.index]
-    if title in _BULKY:
+    if title in BULKY:
         return axis.index
     cells = np.empty(len(axis.values), object)
     for position, value in enumerate(axis.values):

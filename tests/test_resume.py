@@ -103,20 +103,21 @@ def test_the_budget_is_the_new_total():
         fit(epochs=2, resume=fit())
 
 
-@pytest.mark.parametrize("chunks", [2, 6, 9])
-def test_an_interrupted_pruned_sweep_finishes_exactly(chunks, tmp_path, monkeypatch):
+@pytest.mark.parametrize("step", [0, 35, 105])
+def test_an_interrupted_pruned_sweep_finishes_exactly(step, tmp_path, monkeypatch):
     grid = {"learning_rate": np.logspace(-4, 1, 16), "optimizer": [optax.sgd, optax.adam]}
     call = functools.partial(sweep, grid, epochs=50, prune=True)
-    expected, advance, calls = call(), tile.Runner.advance, iter(range(10**6))
+    expected, advance = call(), tile.Runner.advance
 
-    def interrupting(*arguments):
-        if next(calls) == chunks:
+    def interrupting(runner, snapshot, stop):
+        if stop > step:
             raise KeyboardInterrupt
-        return advance(*arguments)
+        return advance(runner, snapshot, stop)
 
     monkeypatch.setattr(tile.Runner, "advance", interrupting)
     with pytest.raises(gd.Interrupted):
         call(checkpoint=tmp_path)
+    monkeypatch.undo()
     for run, same in zip(call(checkpoint=tmp_path), expected, strict=True):
         assert_same_run(run, same)
 

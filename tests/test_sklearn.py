@@ -12,7 +12,6 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from gdjax.sklearn import GDClassifier, GDRegressor
 
-
 pytestmark = pytest.mark.slow
 
 

@@ -30,7 +30,7 @@ def history(runs: Result | Sweep, ax: Axes | None = None) -> Axes:
             line.result.history["loss"],
             line.result.history.get("validation_loss"),
         )
-        look = {"color": line.colour, "linewidth": 1 if len(drawn) > 10 else 1.5}
+        look = line.look | {"linewidth": 1 if len(drawn) > 10 else 1.5}
         ax.plot(training.astype(float), label=line.label or "training", **look)
         if validation is not None:
             ax.plot(
@@ -40,7 +40,7 @@ def history(runs: Result | Sweep, ax: Axes | None = None) -> Axes:
     visible = style.in_view(curves, drawn)
     if style.wants_log(visible):
         ax.set_yscale("log")
-    if any(line.diverged for line in drawn) and not shared:
+    if any(line.wild for line in drawn) and not shared:
         style.limit_y(ax, visible)
     ax.set(xlabel="epoch", ylabel="loss")
     ax.xaxis.get_major_locator().set_params(integer=True)
@@ -57,16 +57,18 @@ def trajectory(runs: Result | Sweep, ax: Axes | None = None) -> Axes:
     names, is_sweep = paths[0][0], isinstance(runs, Sweep)
     chosen = np.unique(np.linspace(0, len(names) - 1, _DRAWN_PARAMETERS).round().astype(int))
     dashes = list(itertools.islice(itertools.cycle(["-", "--", ":", "-."]), len(chosen)))
+    visible = style.in_view([values[:, chosen].ravel() for _, values in paths], drawn)
     for line, (_, values) in zip(drawn, paths, strict=True):
         marker = "." if len(values) <= _MARKED_STEPS else None
+        values = values[: len(style.until_gone(values[:, chosen], visible))]
         for column, dash in zip(chosen, dashes, strict=True):
             if is_sweep:
                 label = line.label if column == 0 else None
-                ax.plot(values[:, column], dash, marker=marker, color=line.colour, label=label)
+                ax.plot(values[:, column], dash, marker=marker, label=label, **line.look)
             else:
                 ax.plot(values[:, column], marker=marker, label=names[column])
-    if any(line.diverged for line in drawn):
-        style.limit_y(ax, style.in_view([values[:, chosen].ravel() for _, values in paths], drawn))
+    if any(line.wild for line in drawn):
+        style.limit_y(ax, visible)
     some = f" ({len(chosen)} of {len(names):,})" if len(chosen) < len(names) else ""
     ax.set(xlabel="step", ylabel="parameter value" + some)
     ax.xaxis.get_major_locator().set_params(integer=True)

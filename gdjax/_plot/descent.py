@@ -54,14 +54,13 @@ def descent(
         backdrop = _curve if len(names) == 1 else _surface if surface else _contours
         backdrop(ax, landscape, low, high)
         for line, points in zip(drawn, paths, strict=True):
+            points = style.until_gone(points, np.array([low, high]))
             if surface:  # 3-D axes do not clip.
-                points = points[
-                    np.logical_and.accumulate(((low <= points) & (points <= high)).all(1))
-                ]
+                points = points[((low <= points) & (points <= high)).all(axis=1)]
             heights = [landscape.values(points)] if backdrop is not _contours else []
             coordinates = [*points.T, *heights]
             marker = "o" if len(points) <= _MARKED_STEPS else None
-            look = {"color": line.colour, "markersize": 4, "zorder": 5}
+            look = line.look | {"markersize": 4}
             ax.plot(*coordinates, marker=marker, linewidth=1.2, label=line.label or None, **look)
             ax.plot(*(x[:1] for x in coordinates), "s", markeredgecolor="black", **look)
     ax.set(xlabel=names[0], ylabel=names[1] if len(names) == 2 else "loss", xlim=(low[0], high[0]))
@@ -86,12 +85,12 @@ def _contours(ax: Axes, landscape: Landscape, low: np.ndarray, high: np.ndarray)
     x, y, values = _grid(landscape, low, high)
     # Levels that enclose evenly growing radii show the bottom as well as the walls.
     levels = np.unique(np.quantile(values.compressed(), np.linspace(0.06, 0.98, 12) ** 2))
-    contours = ax.contour(x, y, values, levels, colors="0.7", linewidths=0.8)
+    contours = ax.contour(x, y, values, levels, colors="0.7", linewidths=0.8, linestyles="solid")
     ax.clabel(contours, levels[::2].tolist(), fmt="%.3g", fontsize="x-small")
     ax.set_ylim(low[1], high[1])
 
 
 def _surface(ax: Any, landscape: Landscape, low: np.ndarray, high: np.ndarray) -> None:
     ax.plot_surface(*_grid(landscape, low, high), cmap="Greys", alpha=0.45, linewidth=0)
-    ax.set_zlabel("loss")
+    ax.set_zlabel("loss", labelpad=10)
     ax.set_box_aspect(None, zoom=0.9)

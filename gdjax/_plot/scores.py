@@ -22,7 +22,7 @@ _BEST: dict[str, Any] = {
 }
 _DIVERGED: dict[str, Any] = {"marker": "x", "color": "C3", "label": "diverged"}
 _PRUNED: dict[str, Any] = {"marker": "o", "s": 14, "color": "0.7", "label": "pruned"}
-_TICKS = 8
+_TICKS = 6
 
 
 def sweep(runs: Sweep, ax: Axes | None = None) -> Axes:
@@ -51,7 +51,11 @@ def sweep(runs: Sweep, ax: Axes | None = None) -> Axes:
         order = np.flatnonzero(sound)[np.argsort(x[sound], kind="stable")]
         joined = len(names) == 1 and columns[names[0]].dtype.kind == "f"
         ax.plot(x[order], y[order], ".-" if joined else "o")
-        ax.set(ylabel=title, yscale="log" if style.wants_log(scores[~diverged]) else "linear")
+        # A run may have been pruned on its way to diverging.
+        shown = sound | (pruned & (scores <= _most(scores[~diverged])))
+        ax.set(ylabel=title, yscale="log" if style.wants_log(scores[shown]) else "linear")
+        if (pruned & ~shown).any():
+            style.limit_y(ax, scores[shown])
         if diverged.any():  # Along the top edge: their scores are off the scale.
             top = np.full(diverged.sum(), 0.97)
             ax.plot(x[diverged], top, linestyle="", transform=ax.get_xaxis_transform(), **_DIVERGED)
@@ -88,8 +92,19 @@ def _positions(axis: Any, column: np.ndarray) -> np.ndarray:
 def _heat_map(ax: Axes, x: np.ndarray, y: np.ndarray, scores: np.ndarray, title: str) -> None:
     cells = np.full((y.max() + 1, x.max() + 1), np.nan)
     cells[y, x] = scores
-    norm = "log" if style.wants_log(scores) and np.nanmin(scores) > 0 else None
+    # The worst few share one colour, which leaves the others to tell good from better.
+    top = _most(scores) if len(scores) > 10 else np.inf
+    capped = np.minimum(cells, top)
+    norm = "log" if style.wants_log(capped) and np.nanmin(scores) > 0 else None
     image = ax.imshow(
-        cells, "viridis_r", norm, origin="lower", aspect="auto", interpolation="nearest"
+        capped, "viridis_r", norm, origin="lower", aspect="auto", interpolation="nearest"
     )
-    ax.figure.colorbar(image, ax=ax, label=title)
+    ax.figure.colorbar(
+        image, ax=ax, label=title, extend="max" if (cells > top).any() else "neither"
+    )
+
+
+def _most(scores: np.ndarray) -> float:
+    """A score that nine in ten do not exceed."""
+    finite = scores[np.isfinite(scores)]
+    return np.quantile(finite, 0.9, method="higher") if len(finite) else np.inf

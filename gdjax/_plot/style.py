@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gdjax._problem.params import split
+from gdjax._problem.params import is_number, split
 from gdjax._result import Result
-from gdjax._runs import Sweep
+from gdjax._runs import BULKY, Sweep
 from gdjax._status import Status
 from gdjax._table import show
 
@@ -25,8 +25,15 @@ class Line(NamedTuple):
     colour: Any
 
     @property
-    def diverged(self) -> bool:
-        return self.result.status == Status.diverged
+    def wild(self) -> bool:
+        """Whether it diverged or nearly did, so that it must not set the picture's scale."""
+        losses = self.result.history["loss"].astype(float)
+        overshot = losses.max() - losses[0] > 2 * (losses[0] - losses.min())
+        return self.result.status == Status.diverged or bool(overshot)
+
+    @property
+    def look(self) -> dict[str, Any]:
+        return {"color": self.colour, "zorder": 3 if self.wild else 4}
 
 
 def axes(ax: Axes | None, projection: str | None = None) -> Any:
@@ -60,8 +67,12 @@ def lines(runs: Result | Sweep, ax: Axes) -> list[Line]:
     if len(drawn) < len(runs):
         ax.set_title(f"{len(drawn)} of {len(runs):,} runs")
 
+    def describe(name: str, cell: Any, run: int) -> str:
+        by_position = name in BULKY and not is_number(runs[run].settings.get(name))
+        return f"{name} #{cell}" if by_position else f"{name} = {brief(cell)}"
+
     def label(run: int) -> str:
-        text = ", ".join(f"{name} = {brief(column[run])}" for name, column in columns.items())
+        text = ", ".join(describe(name, column[run], run) for name, column in columns.items())
         return text + (" (diverged)" if runs[run].status == Status.diverged else "")
 
     return [Line(runs[run], label(run), colours[run]) for run in drawn]
@@ -103,15 +114,23 @@ def path(result: Result) -> tuple[list[str], np.ndarray]:
 
 
 def in_view(values: list[np.ndarray], drawn: list[Line]) -> np.ndarray:
-    """The values to show: those of sound runs, and of diverged runs while they are near."""
-    sound = [x for x, line in zip(values, drawn, strict=True) if not line.diverged]
+    """The values to show: those of sound runs, and of a few wild runs while they are near."""
+    sound = [x for x, line in zip(values, drawn, strict=True) if not line.wild]
     if not sound:
         return np.concatenate(values)
     shown = np.concatenate([*sound, *(x[:1] for x in values)])
+    if len(drawn) > _LEGEND_RUNS:
+        return shown
     low, high = np.nanmin(shown, axis=0), np.nanmax(shown, axis=0)
     everything = np.concatenate(values)
     near = np.abs(everything - (low + high) / 2) <= 2 * (high - low)
     return np.concatenate([shown, everything[near.reshape(len(near), -1).all(axis=1)]])
+
+
+def until_gone(points: np.ndarray, visible: np.ndarray) -> np.ndarray:
+    """A path up to its first point out of view. The rest would scribble over the picture."""
+    gone = ((points < visible.min(axis=0)) | (points > visible.max(axis=0))).any(axis=1)
+    return points[: gone.argmax() + 1] if gone.any() else points
 
 
 def wants_log(values: np.ndarray) -> bool:

@@ -1,4 +1,5 @@
 import contextlib
+import signal
 
 import jax
 import matplotlib
@@ -6,6 +7,8 @@ import pytest
 from matplotlib import pyplot
 
 matplotlib.use("Agg")
+# A shell starts background jobs with Ctrl-C ignored, and the tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

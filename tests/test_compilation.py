@@ -90,6 +90,7 @@ LOOKALIKES = {
     "vjp": with_vjp,
     "jvp": with_jvp,
     "rule around relu": lambda slope: with_jvp(slope, jax.nn.relu),
+    "rule around tanh": lambda slope: with_jvp(slope, jax.nn.tanh),
     "rule in jit": lambda slope: jax.jit(with_vjp(slope)),
     "rule in scan": lambda slope: (
         lambda x: jax.lax.scan(lambda c, _: (with_jvp(slope)(c), None), x, length=1)[0]

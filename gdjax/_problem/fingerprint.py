@@ -13,7 +13,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.extend import core
+from jax.scipy.special import xlogy
 
 
 class Opaque(Exception):
@@ -26,10 +28,12 @@ _inner_programs: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDicti
 # The fields that hold a custom derivative rule, which JAX has not traced yet.
 _RULE_FIELDS = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
 
-# Activations such as `relu`, whose rules are JAX's own and so need no tracing.
-_ACTIVATIONS = frozenset(
-    (inspect.getfile(inspect.unwrap(function.fun)), name)
-    for name, function in vars(jax.nn).items()
+# The formulas in these functions' modules have fixed rules, which would be slow to trace.
+_FORMULAS = jax.nn.relu, jax.nn.logsumexp, xlogy, optax.losses.hinge_loss
+_FIXED_RULES = frozenset(
+    (inspect.getfile(inspect.unwrap(function.fun)), function.__name__)
+    for module in map(inspect.getmodule, map(inspect.unwrap, _FORMULAS))
+    for function in vars(module).values()
     if isinstance(function, jax.custom_jvp)
 )
 
@@ -47,7 +51,7 @@ def fingerprint(jaxpr: core.Jaxpr, *, rules: bool = True) -> Hashable:
     steps = []
     for eqn in jaxpr.eqns:
         fields = {name: value for name, value in eqn.params.items() if name not in _RULE_FIELDS}
-        has_rule = rules and len(fields) < len(eqn.params) and not _is_activation(eqn)
+        has_rule = rules and len(fields) < len(eqn.params) and not _has_fixed_rule(eqn)
         rule = _derivative(jaxpr, eqn) if has_rule else None
         if eqn.primitive.name == "jit":
             del fields["name"]
@@ -102,12 +106,12 @@ def _contents(array: Any) -> Hashable:
     return array.dtype, array.shape, hashlib.sha256(contents).digest() if array.ndim else contents
 
 
-def _is_activation(eqn: core.JaxprEqn) -> bool:
+def _has_fixed_rule(eqn: core.JaxprEqn) -> bool:
     primal = eqn.params["call_jaxpr"].jaxpr
     origin = primal.debug_info.func_filename, primal.debug_info.func_name
-    # A user's rule wrapped around an activation takes its name, but nests the activation's call.
-    return origin in _ACTIVATIONS and all(
-        _RULE_FIELDS.isdisjoint(inner.params) for inner in primal.eqns
+    # A user's rule wrapped around such a function takes its name, but nests its call.
+    return origin in _FIXED_RULES and all(
+        _RULE_FIELDS.isdisjoint(inner.params) for inner in equations(primal)
     )
 
 

@@ -137,8 +137,14 @@ def _by_axis(function: Function, axes: Any, tree: Any) -> Any:
 
 
 def _build(lowered: Any, model: Model, width: int) -> Function:
-    if width > 1 and model.plan.placement.on_cpu:
-        # A tile's step is small, and XLA's library kernels cost more to call than they save.
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # The option is experimental.
-            return lowered.compile({"xla_cpu_experimental_ynn_fusion_type": ""})
+    options = {}
+    if model.plan.placement.on_cpu:
+        if width > 1:
+            # A tile's step is small, and XLA's library kernels cost more to call than they save.
+            options["xla_cpu_experimental_ynn_fusion_type"] = ""
+        if sizing.sums_are_short(model):
+            # Summing in stages makes a long sum accurate, and a short one only slow.
+            options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # XLA may drop an experimental option.
+        return lowered.compile(options)
     return lowered.compile()

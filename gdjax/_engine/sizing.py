@@ -11,13 +11,16 @@ from gdjax._engine.order import page_epochs
 from gdjax._problem import stream
 from gdjax._problem.model import Model
 
-_TILE_ELEMENTS = 2**16  # a tile's step should stay in a core's cache
+_TILE_ELEMENTS = 2**21
+_TILE_WEIGHTS = 2**16  # these and their optimizer state should stay in a core's cache
+_LONE_WEIGHTS = 2**13  # these fill a core's vectors on their own
 _BLOCK_ELEMENTS = 2**14
 _BLOCK_ROWS = 512
 _WINDOW_ROWS = 2**16
 _HISTORY_ELEMENTS = 2**17
 _TRAJECTORY_ELEMENTS = 2**18
 _PART_ELEMENTS = 2**22
+_SHORT_SUM = 2**14
 
 
 def weights(model: Model) -> int:
@@ -27,6 +30,11 @@ def weights(model: Model) -> int:
 def step_elements(model: Model) -> int:
     """Roughly how many numbers one run's step touches."""
     return weights(model) + max(loss.elements for loss in model.step_loss.values())
+
+
+def sums_are_short(model: Model) -> bool:
+    """With mini-batches they are not: a score adds up the losses of many."""
+    return not model.plan.batch_size and all(f.largest <= _SHORT_SUM for f in model.functions)
 
 
 def tiles_at_once(model: Model) -> int:
@@ -42,9 +50,14 @@ def tile_width(model: Model, runs: int) -> int:
         return 1
     if not placement.on_cpu:
         return runs
-    widest = _TILE_ELEMENTS // step_elements(model)
-    if widest < 8:  # Such a step fills the core's vectors on its own.
+    data, step = model.data, step_elements(model)
+    batch = (model.plan.batch_size or data.rows) * data.row_elements if data else 0
+    # A tile reads a batch once for all its runs, so a large batch pays for a wider one.
+    shared, step = (0, step + batch) if data and data.datasets > 1 else (batch, step)
+    if weights(model) > max(_LONE_WEIGHTS, shared):
         return 1
+    fitting = min(max(_TILE_ELEMENTS, shared) / step, max(_TILE_WEIGHTS, shared) / weights(model))
+    widest = 2 ** max(0, round(math.log2(fitting)))
     tiles = math.ceil(runs / widest / placement.threads) * placement.threads
     width = math.ceil(runs / tiles)
     return width if width < 32 else math.ceil(width / 8) * 8

@@ -60,8 +60,13 @@ class Traced:
     @property
     def elements(self) -> int:
         """How many numbers one call computes: a rough measure of its time and memory."""
-        results = (var.aval for eqn in equations(self.jaxpr) for var in eqn.outvars)
-        return sum(math.prod(getattr(aval, "shape", ())) for aval in results)
+        return sum(_size(var) for eqn in equations(self.jaxpr) for var in eqn.outvars)
+
+    @property
+    def largest(self) -> int:
+        """How many numbers its largest array holds."""
+        operands = (var for eqn in equations(self.jaxpr) for var in eqn.invars)
+        return max(map(_size, itertools.chain(self.jaxpr.invars, operands)))
 
     @property
     def calls_python(self) -> bool:
@@ -71,6 +76,10 @@ class Traced:
     def reads_as_float(self, position: int) -> bool:
         """Whether the integer array at this flat position becomes floats before any arithmetic."""
         return _becomes_float(self.jaxpr, {self.jaxpr.invars[position]})
+
+
+def _size(var: Any) -> int:
+    return math.prod(getattr(var.aval, "shape", ()))
 
 
 def _becomes_float(jaxpr: core.Jaxpr, integers: set[Any]) -> bool:

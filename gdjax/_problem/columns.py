@@ -44,7 +44,9 @@ def is_on_disk(array: Any) -> bool:
 
 def to_array(source: Any, name: str) -> Any:
     """A numeric array, not copied where it already is one. Missing values become NaN."""
-    if isinstance(source, jax.Array) or (type(source) is np.ndarray and source.dtype.kind == "f"):
+    if (type(source) is np.ndarray and source.dtype.kind in "biufc") or isinstance(
+        source, jax.Array
+    ):
         return source
     if hasattr(source, "toarray"):
         raise TypeError(f"{name} is a sparse matrix, but data must be dense: use .toarray().")

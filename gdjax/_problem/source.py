@@ -1,10 +1,10 @@
 """Reads a data set on the host, and checks its arrays against one another."""
 
-import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,10 +14,10 @@ from gdjax._problem.columns import Label
 from gdjax._types import Leaves, PyTree
 
 _PIECE_ELEMENTS = 2**22
+_SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 
 
-@dataclasses.dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """One data set on the host."""
 
     name: str
@@ -28,7 +28,7 @@ class Source:
     @property
     def key(self) -> Hashable:
         """Equal for data sets that can be stacked."""
-        return self.structure, self.columns, tuple((x.shape, x.dtype) for x in self.arrays)
+        return self.structure, self.columns, tuple(map(_SHAPE_AND_DTYPE, self.arrays))
 
     @property
     def rows(self) -> int:
@@ -88,7 +88,7 @@ def conform(validation: Source, training: Source) -> Source:
         given and (wanted or given)
         for given, wanted in zip(validation.columns, training.columns, strict=True)
     )
-    return dataclasses.replace(validation, arrays=arrays, columns=names)
+    return validation._replace(arrays=arrays, columns=names)
 
 
 def pieces(array: Any) -> Iterator[tuple[int, np.ndarray]]:
@@ -113,10 +113,12 @@ def refuse_non_finite(source: Source, spoiled: str) -> None:
 
 def _is_nested_list(node: Any) -> bool:
     """Whether `node` spells out one array, rather than holding several."""
-    first = node
+    if not isinstance(node, list):
+        return False
+    first: Any = node
     while isinstance(first, list | tuple) and first:
         first = first[0]
-    return isinstance(node, list) and (first is None or np.isscalar(first) or first is node)
+    return first is None or np.isscalar(first) or first is node
 
 
 @functools.lru_cache(maxsize=64)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import jax
@@ -13,6 +14,11 @@ from gdjax._engine import order
 
 ROOT = Path(__file__).parent.parent
 linear_loss = gd.models.linear_loss
+
+
+def own_threads():
+    """Without the placeholders that Python keeps for XLA's threads."""
+    return {thread for thread in threading.enumerate() if not thread.name.startswith("Dummy")}
 
 
 def parabola(x):

@@ -2,12 +2,20 @@
 
 import os
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import HELD_OUT, assert_same_run, fit, output_of, python, regression, sweep
+from support import (
+    HELD_OUT,
+    assert_same_run,
+    fit,
+    output_of,
+    own_threads,
+    python,
+    regression,
+    sweep,
+)
 
 import gdjax as gd
 from gdjax._engine import job, sizing, tile
@@ -68,9 +76,9 @@ def ctrl_c(monkeypatch):
 
     monkeypatch.setattr(tile.Runner, "advance", interrupting)
     monkeypatch.setattr(job, "CHUNK_SECONDS", 1e-4)
-    threads = threading.active_count()
+    threads = own_threads()
     yield
-    assert threading.active_count() == threads
+    assert own_threads() == threads
 
 
 def test_ctrl_c_keeps_a_run_that_resumes(ctrl_c):

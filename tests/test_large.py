@@ -1,12 +1,11 @@
 """Streamed data, several devices and several hosts."""
 
 import socket
-import threading
 
 import h5py
 import numpy as np
 import pytest
-from support import assert_same_run, fit, output_of, python, regression, sweep
+from support import assert_same_run, fit, output_of, own_threads, python, regression, sweep
 
 from gdjax._problem import placement, stream
 
@@ -45,7 +44,7 @@ def test_files_give_the_in_memory_result(shuffle, tmp_path):
     table = np.load(tmp_path / "table.npy", mmap_mode="r")
     expected, threads = (
         fit((X, y), validation_data=(X, y), shuffle=shuffle, **OPTIONS),
-        threading.active_count(),
+        own_threads(),
     )
     with h5py.File(tmp_path / "data.h5", "w") as file:
         file["X"], file["y"] = X, y
@@ -53,7 +52,7 @@ def test_files_give_the_in_memory_result(shuffle, tmp_path):
             assert_same_training(
                 fit(data, validation_data=data, shuffle=shuffle, **OPTIONS), expected
             )
-    assert threading.active_count() == threads
+    assert own_threads() == threads
 
 
 def test_rows_are_read_in_blocks_also_by_a_sweep():
@@ -87,7 +86,7 @@ def test_errors_in_a_stream_reach_the_user():
 
 COMPARE = """
 import jax, numpy as np, optax
-from support import *
+from support import own_threads, *
 
 options = {"validation_data": HELD_OUT, "optimizer": optax.adam, "batch_size": 7, "steps": 60}
 grid = {"learning_rate": [1e-3, 0.003, 0.01, 0.03, 0.1, 1e30, 0.2], "seed": [0, 1]}

@@ -21,7 +21,7 @@ class Progress:
         self._following: Job | None = None
 
     def update_search(self, job: Job) -> None:
-        self.update([job], "Choosing a rate")
+        self.update([job], "Searching")
 
     def update(self, jobs: Sequence[Job], title: str = "") -> None:
         if not self._wanted or time.monotonic() < self._due:
@@ -56,8 +56,10 @@ def _open_bar(title: str, done: int, total: int, description: str) -> Any:
         total=total,
         initial=done,
         postfix=description,
+        # tqdm's own layout would push the loss off an 80-column terminal.
+        bar_format="{l_bar}{bar}| {remaining} left, {rate_noinv_fmt}{postfix}",
         unit=" steps",
-        unit_scale=total >= 10_000,
+        unit_scale=True,
         mininterval=0,
         miniters=0,
         dynamic_ncols=True,

@@ -1,6 +1,7 @@
 """What to add to the error when a run diverges. It may take time, so only an error pays for it."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 
 import jax
@@ -10,11 +11,12 @@ import optax
 from gdjax._diagnose import curvatures
 from gdjax._problem.landscape import Landscape
 from gdjax._problem.problem import Problem
-from gdjax._problem.source import pieces
+from gdjax._problem.source import Source, pieces
 from gdjax._result import Result
 
 # A column this large makes the loss about a hundred times steeper than a standardised one does.
 _LARGE = 10
+_LARGE_TARGET = 100  # harmless to a linear model, but not to a network
 
 
 def advice(problem: Problem, result: Result) -> Iterator[str]:
@@ -30,14 +32,19 @@ def advice(problem: Problem, result: Result) -> Iterator[str]:
                     f"{2 / curvature:.5g}, and this one is {rate:g}."
                 )
     for source in problem.sources:
-        # The first array holds the features, by custom; a large target does no harm.
-        _, sample = next(pieces(source.arrays[0]))
-        if sample.ndim == 2 and sample.size:
-            sizes = np.sqrt(
-                np.mean(np.nan_to_num(np.abs(sample).astype(float), posinf=0) ** 2, axis=0)
-            )
-            if sizes.max() > _LARGE:
+        yield from itertools.islice(_large_columns(source), 1)
+
+
+def _large_columns(source: Source) -> Iterator[str]:
+    for leaf, array in enumerate(source.arrays):
+        _, sample = next(pieces(array))
+        # By custom the first array holds the features, and later integers are labels.
+        if sample.size and (sample.dtype.kind == "f" or (leaf == 0 and sample.ndim == 2)):
+            finite = np.nan_to_num(np.abs(sample).astype(float), posinf=0)
+            sizes = np.sqrt(np.mean(finite**2, axis=0))
+            if sizes.max() > (_LARGE_TARGET if leaf else _LARGE):
+                column = source.label(leaf).column(np.unravel_index(sizes.argmax(), sizes.shape))
                 yield (
-                    f"The values in {source.label(0).column((sizes.argmax(),))} are around "
-                    f"{sizes.max():.3g} in size: scale X with (X - X.mean(0)) / X.std(0)."
+                    f"The values in {column} are around {sizes.max():.3g} in size: scale them, as "
+                    "in (X - X.mean(0)) / X.std(0)."
                 )

@@ -11,7 +11,7 @@ from gdjax._engine.driver import Pauses, solve
 from gdjax._engine.job import Job
 from gdjax._engine.verdict import conclude
 from gdjax._problem.grid import single_run
-from gdjax._problem.options import check_options, flag, function
+from gdjax._problem.options import check_options, flag, function, scalar
 from gdjax._problem.problem import build_problems
 from gdjax._problem.traced import refuse_transformations
 from gdjax._result import DivergedError, Result
@@ -100,7 +100,8 @@ def minimize(
     def call_back(jobs: Sequence[Job], share: float) -> None:
         (job,) = jobs
         is_new = job.steps_done[0] == job.step > (resume.steps if resume else 0)
-        if callback and is_new and callback(conclude(job).result(0, settings)):
+        # Only True stops it: a callback that logs may return a count of characters.
+        if callback and is_new and scalar(callback(conclude(job).result(0, settings))) is True:
             job.retire(job.alive, Stop.CALLBACK)
 
     per_epoch = problem.model.plan.steps_per_epoch

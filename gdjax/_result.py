@@ -129,6 +129,11 @@ class Outcome:
                 "; no learning rate that 'auto' tried lowered the loss, so either the start is a "
                 "minimum or the gradient is wrong (see gd.check_grad)"
             )
+        elif stop == Stop.CONVERGED and not self.steps[run]:
+            message += (
+                "; if the start is no minimum, the loss may be flat there, as it is behind a "
+                "comparison, argmax or rounding"
+            )
         elif stop.status != Status.diverged and end - start > 1e-5 * abs(start):
             message += (
                 f"; the loss ended above its start of {start:.6g}, so try a lower learning_rate"

@@ -49,7 +49,7 @@ _MEANINGS = {
     ),
     Stop.MAX_STEPS: (
         Status.max_steps,
-        "The gradient's norm is above gtol after {steps}: allow more, or tune learning_rate",
+        "The gradient's norm is above gtol after {steps}: allow more, or tune the optimizer",
     ),
     Stop.NO_IMPROVEMENT: (
         Status.early_stopped,

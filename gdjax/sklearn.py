@@ -11,6 +11,7 @@ import optax
 from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.model_selection import train_test_split
+from sklearn.preprocessing import StandardScaler
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -43,8 +44,8 @@ class _Estimator(BaseEstimator):
         Args:
             hidden_layer_sizes: The widths of ReLU layers. Without any, the model is linear.
             optimizer: The name of an optax optimizer, or a function such as `optax.adam`.
-            learning_rate: A number, an optax schedule, or "auto", which searches for a rate
-                and lets it fall to zero along a cosine, so that the weights settle.
+            learning_rate: A number, an optax schedule, or "auto", which trains on standardised
+                features, searches for a rate, and lets it fall to zero along a cosine.
             batch_size: Rows in a step. None is all; "auto" is 1,024, or 200 for a network.
             epochs: Passes over the data. "auto" is 20, or as many as make 2,000 steps.
             alpha: Adds alpha / 2 times the squared weights to the mean loss. None is 0 for the
@@ -67,14 +68,21 @@ class _Estimator(BaseEstimator):
         seed = check_random_state(self.random_state).randint(2**31)
         hidden = np.atleast_1d(self.hidden_layer_sizes).tolist()
         alpha = default_alpha if self.alpha is None else non_negative("alpha", self.alpha)
-        penalty = np.array([alpha / 2])  # an array, so that another value compiles nothing
+        centre, scale = np.zeros(X.shape[1]), np.ones(X.shape[1])
+        if self.learning_rate == "auto":
+            # No one rate suits columns of different sizes. The first layer takes the scale back.
+            scaler = StandardScaler().fit(X)
+            centre, scale = scaler.mean_, np.hypot(scaler.scale_, math.sqrt(alpha))
+            X = (X - centre) / scale
+        # Arrays, so that other values compile nothing.
+        penalties = [alpha / 2 / scale[:, None] ** 2, *[np.array([[alpha / 2]])] * len(hidden)]
 
         def plain_loss(layers: Any, X: jax.Array, y: jax.Array) -> jax.Array:
             return error(models.mlp(layers, X), y)
 
         def penalised_loss(layers: Any, X: jax.Array, y: jax.Array) -> jax.Array:
-            squares = sum(jnp.sum(layer["w"] ** 2) for layer in layers)
-            return plain_loss(layers, X, y) + (squares * penalty)[0]
+            pairs = zip(layers, penalties, strict=True)
+            return plain_loss(layers, X, y) + sum(jnp.sum(x["w"] ** 2 * p) for x, p in pairs)
 
         stopping: dict[str, Any] = {}
         if flag("early_stopping", self.early_stopping):
@@ -110,6 +118,8 @@ class _Estimator(BaseEstimator):
         )
         self.coefs_ = [np.array(layer["w"], float) for layer in result.params]
         self.intercepts_ = [np.array(layer["b"], float) for layer in result.params]
+        self.coefs_[0] /= scale[:, None]
+        self.intercepts_[0] -= centre @ self.coefs_[0]
         self.loss_curve_ = result.history["loss"][1:].astype(float)
         self.learning_rate_, self.n_iter_ = result.settings["learning_rate"], result.epochs
 
@@ -141,7 +151,7 @@ class _Estimator(BaseEstimator):
 
 
 class GDRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
-    """Least squares by gradient descent: linear, or a ReLU network. Standardise the features.
+    """Least squares by gradient descent: linear, or a ReLU network.
 
     >>> model = GDRegressor().fit([[-1], [0], [1]], [1000, 3000, 5000])
     >>> print(model.coef_.round(), round(model.intercept_))
@@ -178,7 +188,7 @@ class GDRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
 
 
 class GDClassifier(ClassifierMixin, _Estimator):
-    """Logistic regression by gradient descent, or a ReLU network. Standardise the features.
+    """Logistic regression by gradient descent, or a ReLU network.
 
     >>> model = GDClassifier().fit([[-2], [-1], [1], [2]], ["no", "no", "yes", "yes"])
     >>> print(model.predict([[-3], [3]]))

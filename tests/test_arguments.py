@@ -38,6 +38,7 @@ import gdjax as gd
         ({"metrics": {"loss": abs}}, "other than 'loss'"),
         ({"metrics": [abs]}, "must be a dict"),
         ({"project": lambda p: p["w"]}, "project must return"),
+        ({"learning_rate": lambda t: 1 if t < 9 else 0}, "schedule uses a Python `if`"),
         ({"callback": 3}, "callback must be a function"),
         ({"loss": 0.5}, "loss must be a function"),
         ({"params": "zeros"}, "nothing to train"),

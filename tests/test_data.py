@@ -95,6 +95,8 @@ def test_validation_columns_are_matched_by_name():
         ((X, np.ma.masked_equal(y, y[3])), "nan in row 3"),
         ((X, [*y[:-1], None]), "nan in row 49"),
         ([X, y], "A tuple such as"),
+        ((FRAME.sort_values("a"), pd.Series(y)), r"different orders.*y.loc\[X.index\]"),
+        ((X[:, :2], y), r"params\['w'\] \(3,\).*data of shapes \(\d+, 2\)"),
     ],
 )
 def test_bad_data_is_named(call, data, message):
@@ -143,6 +145,26 @@ def test_large_integers_that_stay_integers_are_exact():
         lambda p, t: jnp.mean((t - 1_700_000_000 - p) ** 2), 0, times, learning_rate=0.5, steps=1
     )
     assert run.params == pytest.approx(9.5)
+
+
+@pytest.mark.parametrize("power", [lambda a: a**2, jnp.square, lambda a: (a * a)[:, None]])
+def test_integer_powers_must_fit(power):
+    def loss(p, a):
+        return jnp.mean((p - power(a)) ** 2)
+
+    def mean(values):
+
+        return gd.minimize(loss, 0, np.array(values), learning_rate=0.5, steps=1).params
+
+    assert mean([-46_340, 0]) == pytest.approx(46_340**2 / 2)
+    with pytest.raises(ValueError, match=r"integer -46341.*power 2.*astype\(float\)"):
+        mean([-46_341, 0])
+
+
+def test_an_index_that_agrees_or_is_unrelated_pairs_by_position():
+    for index in (np.arange(50)[::-1], np.arange(50) + 7):
+        target = pd.Series(y, index if index[0] > index[1] else None)
+        assert_same_run(fit((FRAME.set_axis(index), target)), fit())
 
 
 def test_x64_keeps_timestamps(x64):

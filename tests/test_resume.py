@@ -63,6 +63,12 @@ def test_resuming_after_a_callback_auto_or_a_sweep():
     assert_same_run(fit(epochs=9, resume=best), fit(epochs=9), 1e-4)
 
 
+def test_a_checkpoint_asks_the_callback_again(tmp_path):
+    for _ in range(2):
+        assert fit(callback=lambda result: result.epochs == 2, checkpoint=tmp_path).epochs == 2
+    assert_same_run(fit(checkpoint=tmp_path), fit())
+
+
 OTHER_PROBLEMS = [
     {"data": regression(seed=9)},
     {"data": regression(51)},

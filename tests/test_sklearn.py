@@ -39,11 +39,13 @@ def test_default_regressor_matches_least_squares(unit):
     )
 
 
-def test_alpha_is_ridge():
+@pytest.mark.parametrize("units", [1, np.logspace(-3, 4, 10)], ids=["standardised", "raw"])
+def test_alpha_is_ridge_at_any_scale(units):
     X, _, y, _ = split("diabetes")
-    assert GDRegressor(alpha=0.1).fit(X, y).coef_ == pytest.approx(
-        Ridge(0.1 * len(X)).fit(X, y).coef_, abs=0.05
-    )
+    X = (X + 3) * units
+    model, exact = GDRegressor(alpha=0.1).fit(X, y), Ridge(0.1 * len(X)).fit(X, y)
+    assert model.coef_ * units == pytest.approx(exact.coef_ * units, abs=0.05)
+    assert model.predict(X) == pytest.approx(exact.predict(X), abs=0.1)
 
 
 @pytest.mark.parametrize("name", ["wine", "breast_cancer"])

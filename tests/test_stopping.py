@@ -78,6 +78,16 @@ def test_callback_sees_each_epoch_and_can_stop():
     assert_close((run.params, seen[1].history), (fit(epochs=3).params, fit(epochs=2).history), 0, 0)
 
 
+@pytest.mark.parametrize(("answer", "epochs"), [(17, 5), ("text", 5), (np.True_, 1)])
+def test_only_true_stops_a_run(answer, epochs):
+    assert fit(callback=lambda result: answer).epochs == epochs
+
+
+def test_a_large_target_is_named():
+    with pytest.raises(gd.DivergedError, match=r"data\[1\] are around"):
+        fit((DATA[0], 1e5 * DATA[1]), learning_rate=9)
+
+
 def test_overflow_keeps_the_last_finite_point():
     with pytest.raises(gd.DivergedError, match="lower learning_rate") as caught:
         gd.minimize(jnp.square, 1, learning_rate=1.5, steps=1000, trajectory=True)

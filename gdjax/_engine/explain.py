@@ -21,7 +21,8 @@ def refuse_bad_start(job: Job) -> None:
         _blame_params(job)
         raise ValueError(
             f"The loss is {first.loss[0]} at the start, so there is no way down. Look for a log, a "
-            "square root or a division that meets zero, or an exp that overflows."
+            "square root or a division that meets zero, an exp that overflows, or a label or an "
+            "index out of range (they count from 0)."
         )
     if (
         first.validation_loss is not None

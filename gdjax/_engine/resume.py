@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from gdjax._engine.job import Job, Saved
-from gdjax._engine.state import NEVER
+from gdjax._engine.state import NEVER, Run
 from gdjax._engine.tile import Snapshot, take
 from gdjax._problem.problem import Problem
 from gdjax._status import Stop
@@ -22,15 +22,12 @@ class Earlier(NamedTuple):
     steps_per_epoch: int
 
     def of_run(self, run: int, steps: int) -> "Earlier":
-        """One run alone, free to go on if it was only stopped from outside."""
+        """One run alone, free to go on if it was pruned."""
         column = slice(run, run + 1)
         runs, shown = take(self.saved.state[1:], column)
-        if runs.stop[0] in (Stop.CALLBACK, Stop.PRUNED):
-            stop, last_step = np.array([[Stop.RUNNING], [NEVER]], np.int32)
-            runs = runs._replace(stop=stop, last_step=last_step)
         history = take(self.saved.history, (slice(steps // self.steps_per_epoch + 1), column))
         trajectory = take(self.saved.trajectory, (slice(steps + 1), column))
-        saved = Saved(Snapshot(steps, runs, shown), 1, history, trajectory)
+        saved = Saved(Snapshot(steps, _released(runs, Stop.PRUNED), shown), 1, history, trajectory)
         return self._replace(saved=saved, loss=self.loss[column])
 
 
@@ -75,8 +72,16 @@ def carry_on(job: Job, earlier: Earlier, name: str) -> None:
     floor = 1e-9 * np.abs(np.nan_to_num(saved.history.loss[0]))
     if not np.isclose(loss, earlier.loss, rtol=1e-4, atol=floor, equal_nan=True).all():
         raise mismatch(name, "the loss or the data differ, as its parameters now score differently")
-    job.restore(
-        saved._replace(state=saved.state._replace(runs=saved.state.runs._replace(settings=now)))
+    # This call's callback decides for itself.
+    runs = _released(saved.state.runs, Stop.CALLBACK)._replace(settings=now)
+    job.restore(saved._replace(state=saved.state._replace(runs=runs)))
+
+
+def _released(runs: Run, reason: Stop) -> Run:
+    held = runs.stop == reason
+    return runs._replace(
+        stop=np.where(held, np.int32(Stop.RUNNING), runs.stop),
+        last_step=np.where(held, NEVER, runs.last_step),
     )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from gdjax._problem import columns, stream
 from gdjax._problem.placement import Placement
 from gdjax._problem.source import Source
-from gdjax._problem.traced import Traced, shape_of
+from gdjax._problem.traced import shape_of
 from gdjax._types import Leaves
 
 # The most that is loaded from a file for a job that cannot stream it.
@@ -97,15 +97,6 @@ def place(sources: Sequence[Source], placement: Placement, *, in_batches: bool) 
         arrays = [_load(sources, leaf) for leaf in range(len(row_shapes))]
     placed = list(map(placement.put, arrays))
     return Data(placed, first.structure, first.rows, row_shapes, len(sources), reader)
-
-
-def refuse_rounded_integers(sources: Sequence[Source], loss: Traced, first_position: int) -> None:
-    """Timestamps fit in int32, but not in the float32 that a loss may turn them into."""
-    for leaf, array in enumerate(sources[0].arrays):
-        is_wide = isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.itemsize > 2
-        if is_wide and loss.reads_as_float(first_position + leaf):
-            stack = np.array([x.arrays[leaf] for x in sources]) if sources[1:] else array[None]
-            columns.refuse_too_fine(stack, functools.partial(_label, sources, leaf))
 
 
 def _label(sources: Sequence[Source], leaf: int, dataset: int) -> columns.Label:

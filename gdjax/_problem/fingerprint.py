@@ -29,9 +29,9 @@ _inner_programs: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDicti
 _RULE_FIELDS = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
 
 # The formulas in these functions' modules have fixed rules, which would be slow to trace.
-_FORMULAS = jax.nn.relu, jax.nn.logsumexp, xlogy, optax.losses.hinge_loss
+_FORMULAS: list[Any] = [jax.nn.relu, jax.nn.logsumexp, xlogy, optax.losses.hinge_loss]
 _FIXED_RULES = frozenset(
-    (inspect.getfile(inspect.unwrap(function.fun)), function.__name__)
+    (inspect.getfile(inspect.unwrap(function.fun)), function.fun.__name__)
     for module in map(inspect.getmodule, map(inspect.unwrap, _FORMULAS))
     for function in vars(module).values()
     if isinstance(function, jax.custom_jvp)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,8 +54,9 @@ class Objective:
             keywords["key"] = jax.random.key(0) if key is None else key
         try:
             value = self.function(*arguments, **keywords)
-        except TypeError:
+        except (TypeError, ValueError, IndexError) as error:
             self._refuse_signature(arguments, keywords)
+            error.add_note(self._describe_call(params, batch))
             raise
         return self._one_number(value)
 
@@ -71,6 +73,16 @@ class Objective:
         refuse_accidental_broadcast(self.name, traced, rows, trace_for)
         return traced
 
+    def _describe_call(self, params: Leaves, batch: Leaves) -> str:
+        shapes = [f"{name} {x.shape}" for name, x in zip(self.layout.names, params, strict=True)]
+        text = f"{self.name} was called with {textwrap.shorten(', '.join(shapes), 200)}"
+        if not batch:
+            return f"{text}."
+        return (
+            f"{text}, and data of shapes {', '.join(str(x.shape) for x in batch)}. A DataFrame "
+            "arrives as one plain array; pass dict(df) to read its columns by name."
+        )
+
     def _refuse_signature(self, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> None:
         try:
             inspect.signature(self.function).bind(*arguments, **keywords)
@@ -79,7 +91,7 @@ class Objective:
                 f"{self.name} is called with the parameters and {len(arguments) - 1} data "
                 f"argument(s), but it takes ({', '.join(parameters_of(self.function))}): {error}. "
                 "A tuple such as data=(X, y) gives one argument for each array; any other data "
-                "is one argument."
+                "is one argument. A PRNG key goes to a parameter named key."
             ) from None
 
     def _one_number(self, value: Any) -> jax.Array:

@@ -15,7 +15,7 @@ from gdjax._problem.fingerprint import Opaque, fingerprint_with_arrays
 from gdjax._problem.objective import parameters_of
 from gdjax._problem.params import Layout
 from gdjax._problem.recipe import recipe
-from gdjax._problem.traced import float_shape
+from gdjax._problem.traced import advising_on_jax, float_shape
 from gdjax._types import Function, Leaves, OptimizerLike, PyTree
 
 _REFUSED = {
@@ -163,9 +163,10 @@ class Optimizer:
             return state, self._update(optimizer, params, state, value, params, _stand_in)
 
         floats = {name: float_shape() for name in self.varying}
-        closed, (state, _) = jax.make_jaxpr(first_step, return_shape=True)(
-            self.param_shapes, floats, float_shape()
-        )
+        with advising_on_jax("The optimizer or its schedule"):
+            closed, (state, _) = jax.make_jaxpr(first_step, return_shape=True)(
+                self.param_shapes, floats, float_shape()
+            )
         structure = jax.tree.structure(state)
         try:
             key: Hashable = fingerprint_with_arrays(closed), structure

@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from gdjax._problem import params
-from gdjax._problem.data import Data, place, refuse_rounded_integers
+from gdjax._problem.data import Data, place
 from gdjax._problem.grid import Axis, Grid, Unset, group_numbers
+from gdjax._problem.integers import refuse_ruined_integers
 from gdjax._problem.model import Model, build_model
 from gdjax._problem.objective import Objective, parameters_of
 from gdjax._problem.optimizer import Optimizer, is_ready
@@ -163,7 +164,7 @@ class _Builder:
             options, loss, optimizer, validation, batch_size if in_batches else None, len(members)
         )
         if sources:
-            refuse_rounded_integers(sources, next(iter(model.step_loss.values())), len(shapes))
+            refuse_ruined_integers(sources, next(iter(model.step_loss.values())), len(shapes))
 
         settings = Settings(
             optimizer=varying,

@@ -1,6 +1,7 @@
 """Reads a data set on the host, and checks its arrays against one another."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Hashable, Iterator
@@ -57,7 +58,20 @@ def read(data: PyTree, name: str) -> Source:
             )
     if arrays[0].shape[0] == 0:
         raise ValueError(f"{name} is empty: it has no rows.")
+    _refuse_reordered_rows(leaves, names)
     return Source(name, structure, arrays, tuple(map(columns.column_names, leaves)))
+
+
+def _refuse_reordered_rows(leaves: list[Any], names: list[str]) -> None:
+    """pandas would pair such rows by label, and arrays pair them by position."""
+    indexed = [(x.index, name) for x, name in zip(leaves, names, strict=True) if hasattr(x, "iloc")]
+    for (first, name), (index, other) in itertools.combinations(indexed, 2):
+        if not index.equals(first) and index.isin(first).all() and first.isin(index).all():
+            raise ValueError(
+                f"{name} and {other} have the same index in different orders, but rows are paired "
+                "by position. Pair them by label with y.loc[X.index], or pass y.to_numpy() if "
+                "the positions are right."
+            )
 
 
 def conform(validation: Source, training: Source) -> Source:

@@ -1,22 +1,17 @@
 """A user's function, traced for one set of shapes."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core
 
 from gdjax._problem.fingerprint import Opaque, equations, fingerprint
 from gdjax._types import Function, Leaves, PyTree
-
-# These pick or rearrange an array's entries, and change none.
-_SELECTIONS = frozenset(
-    {"broadcast_in_dim", "dynamic_slice", "gather", "reshape", "slice", "squeeze", "transpose"}
-)
 
 _JAX_SPELLINGS = {
     jax.errors.TracerArrayConversionError: (
@@ -73,43 +68,28 @@ class Traced:
         """Whether it holds a host callback, which `vmap` may refuse."""
         return any("callback" in eqn.primitive.name for eqn in equations(self.jaxpr))
 
-    def reads_as_float(self, position: int) -> bool:
-        """Whether the integer array at this flat position becomes floats before any arithmetic."""
-        return _becomes_float(self.jaxpr, {self.jaxpr.invars[position]})
-
 
 def _size(var: Any) -> int:
     return math.prod(getattr(var.aval, "shape", ()))
 
 
-def _becomes_float(jaxpr: core.Jaxpr, integers: set[Any]) -> bool:
-    for eqn in jaxpr.eqns:
-        reads = [isinstance(atom, core.Var) and atom in integers for atom in eqn.invars]
-        name = eqn.primitive.name
-        if name == "jit" and any(reads):
-            inner = eqn.params["jaxpr"].jaxpr
-            if _becomes_float(inner, set(itertools.compress(inner.invars, reads))):
-                return True
-        elif name in _SELECTIONS and reads[0]:
-            integers.update(eqn.outvars)
-        elif name in ("convert_element_type", "dot_general") and any(reads):
-            result: Any = eqn.outvars[0].aval
-            if jnp.issubdtype(result.dtype, jnp.floating):
-                return True
-    return False
-
-
 def trace(name: str, function: Function, *arguments: PyTree) -> Traced:
     """Trace `function` afresh, so that it reads today's globals. Errors call it `name`."""
-    try:
+    with advising_on_jax(name):
         closed = jax.make_jaxpr(lambda *fresh: function(*fresh))(*arguments)
-    except tuple(_JAX_SPELLINGS) as error:
-        advice = next(text for kind, text in _JAX_SPELLINGS.items() if isinstance(error, kind))
-        raise TypeError(f"{name} {advice}.") from error
     try:
         return Traced(list(closed.consts), closed.jaxpr, fingerprint(closed.jaxpr), None)
     except Opaque:
         return Traced([], closed.jaxpr, object(), function)
+
+
+@contextlib.contextmanager
+def advising_on_jax(name: str) -> Iterator[None]:
+    try:
+        yield
+    except tuple(_JAX_SPELLINGS) as error:
+        advice = next(text for kind, text in _JAX_SPELLINGS.items() if isinstance(error, kind))
+        raise TypeError(f"{name} {advice}.") from error
 
 
 def shape_of(array: Any, shape: tuple[int, ...] | None = None) -> jax.ShapeDtypeStruct:

@@ -211,6 +211,18 @@ WIDE = {
         2,
         lambda: logistic(8000, 40, 64, 20, np.logspace(-3, 0, 50)),
     ),
+    "32 rates, full batch, linear, 20,000 x 50": (
+        2,
+        lambda: linear(20_000, 50, None, 50, np.logspace(-3, -1, 32)),
+    ),
+    "16 rates, batch 256, linear, 5,000 x 1,000": (
+        2,
+        lambda: linear(5000, 1000, 256, 10, np.logspace(-4, -2, 16)),
+    ),
+    "5,000 rates, linear, 2,000 x 10": (
+        2,
+        lambda: linear(2000, 10, 32, 10, np.logspace(-4, -1, 5000)),
+    ),
     "20 seeds, linear, 10,000 x 12": (2, lambda: linear(10_000, 12, 16, 10, seeds=np.arange(20))),
     "10,000 starts, curve fit": (1, lambda: curve_fit(10_000, 200)),
     "10,000 data sets, linear, 40 x 3": (1, lambda: many_datasets(10_000, 40, 3, 200)),

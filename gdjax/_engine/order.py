@@ -48,10 +48,17 @@ class Orders:
         last = min(self._epochs, first_epoch + ahead * self._window + 1)
         with self._lock:
             self._drawn = {key: x for key, x in self._drawn.items() if key[0] >= first_epoch}
+            if is_first := (first_epoch, seeds) not in self._drawn:
+                self._drawn[first_epoch, seeds] = Future()
             for epoch in range(first_epoch, last, self._window):
                 if (epoch, seeds) not in self._drawn:
                     self._drawn[epoch, seeds] = self._pool.submit(self._draw, seeds, epoch)
             future = self._drawn[first_epoch, seeds]
+        if is_first:  # This thread would only wait, so it draws while the pool draws ahead.
+            try:
+                future.set_result(self._draw(seeds, first_epoch))
+            except BaseException as error:
+                future.set_exception(error)
         return future.result()
 
     def _draw(self, seeds: tuple[int, ...], first_epoch: int) -> np.ndarray:

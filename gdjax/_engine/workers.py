@@ -19,7 +19,7 @@ class Workers:
         self.count = problems[0].options.devices.threads
         self._readers = [reader for problem in problems for reader in problem.model.readers]
         # Tiles wait for row orders, so the two cannot share threads.
-        self.shuffler = ThreadPoolExecutor(cores())
+        self.shuffler = ThreadPoolExecutor(max(1, cores() - 1))
         self._pool = ThreadPoolExecutor(self.count)
         self._cancelled = threading.Event()
         self._x64 = jax.config.jax_enable_x64  # may be set for this thread alone

@@ -122,6 +122,11 @@ def logistic(*arguments, **keywords):
     return dataclasses.replace(work, kind="other", loss=logistic_loss, data=data)
 
 
+def validated(work, rows):
+    data, validation = (tuple(x[part] for x in work.data) for part in (np.s_[rows:], np.s_[:rows]))
+    return dataclasses.replace(work, data=data, validation=validation)
+
+
 def housing(rate=1e-3, **extras):
     from mlxtend.data import boston_housing_data
     from sklearn.model_selection import train_test_split
@@ -195,7 +200,7 @@ WIDE = {
     "batch 50, softmax, 10,000 x 30 x 5": (5, lambda: softmax(10_000, [30, 5], 50, 20, 0.01)),
     "batch 16, linear, validation and patience": (
         5,
-        lambda: linear(10_000, 12, 16, 30, 1e-4, validation=regression_data(2000, 12), patience=30),
+        lambda: validated(linear(12_000, 12, 16, 30, 1e-4, patience=30), 2000),
     ),
     "batch 16, linear, gtol": (5, lambda: linear(10_000, 12, 16, 30, gtol=1e-9)),
     "batch 16, linear, trajectory": (5, lambda: linear(10_000, 12, 16, 30, trajectory=True)),

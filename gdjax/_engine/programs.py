@@ -139,7 +139,7 @@ def _by_axis(function: Function, axes: Any, tree: Any) -> Any:
 def _build(lowered: Any, model: Model, width: int) -> Function:
     options = {}
     if model.plan.placement.on_cpu:
-        if width > 1:
+        if width > 1 and not sizing.reading_dominates(model, width):
             # A tile's step is small, and XLA's library kernels cost more to call than they save.
             options["xla_cpu_experimental_ynn_fusion_type"] = ""
         if sizing.sums_are_short(model):

@@ -14,8 +14,11 @@ from gdjax._problem.model import Model
 _TILE_ELEMENTS = 2**21
 _TILE_WEIGHTS = 2**16  # these and their optimizer state should stay in a core's cache
 _LONE_WEIGHTS = 2**13  # these fill a core's vectors on their own
+_LARGE_BATCH = 2**16
 _BLOCK_ELEMENTS = 2**14
 _BLOCK_ROWS = 512
+_LARGE_DATA_ELEMENTS = 2**22  # gathering from so many waits on memory
+_LARGE_BLOCK_ELEMENTS = 2**19  # XLA gathers so many on all cores
 _WINDOW_ROWS = 2**16
 _HISTORY_ELEMENTS = 2**17
 _TRAJECTORY_ELEMENTS = 2**18
@@ -30,6 +33,17 @@ def weights(model: Model) -> int:
 def step_elements(model: Model) -> int:
     """Roughly how many numbers one run's step touches."""
     return weights(model) + max(loss.elements for loss in model.step_loss.values())
+
+
+def batch_elements(model: Model) -> int:
+    data = model.data
+    return (model.plan.batch_size or data.rows) * data.row_elements if data else 0
+
+
+def reading_dominates(model: Model, runs: int) -> bool:
+    """Whether a step of these runs is mostly one large product with a batch that they share."""
+    is_shared = model.data is not None and model.data.datasets == 1
+    return is_shared and batch_elements(model) > max(_LARGE_BATCH, 2 * runs * step_elements(model))
 
 
 def sums_are_short(model: Model) -> bool:
@@ -50,8 +64,9 @@ def tile_width(model: Model, runs: int) -> int:
         return 1
     if not placement.on_cpu:
         return runs
-    data, step = model.data, step_elements(model)
-    batch = (model.plan.batch_size or data.rows) * data.row_elements if data else 0
+    if not model.plan.batch_size and runs > placement.threads and reading_dominates(model, runs):
+        return runs  # Each tile would read all the data, and XLA shares one product among cores.
+    data, step, batch = model.data, step_elements(model), batch_elements(model)
     # A tile reads a batch once for all its runs, so a large batch pays for a wider one.
     shared, step = (0, step + batch) if data and data.datasets > 1 else (batch, step)
     if weights(model) > max(_LONE_WEIGHTS, shared):
@@ -70,7 +85,10 @@ def geometry(model: Model, width: int, own_orders: bool) -> Geometry:
         copies = width if own_orders or data.datasets > 1 else 1
         batch = plan.batch_size * data.row_elements * copies
         fitting = min(_BLOCK_ELEMENTS // batch, _BLOCK_ROWS // plan.batch_size)
-        fitting = stream.BLOCK_ELEMENTS // batch if data.reader else fitting
+        if data.reader:
+            fitting = stream.BLOCK_ELEMENTS // batch
+        elif width == 1 and step_elements(model) < batch and data.elements > _LARGE_DATA_ELEMENTS:
+            fitting = _LARGE_BLOCK_ELEMENTS // batch
         block = max(1, min(fitting, data.rows // plan.batch_size))
         page = page_epochs(data.rows)
         if plan.shuffle:

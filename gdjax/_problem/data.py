@@ -40,6 +40,10 @@ class Data:
     def row_elements(self) -> int:
         return max(1, sum(math.prod(row.shape) for row in self.row_shapes))
 
+    @property
+    def elements(self) -> int:
+        return self.rows * self.row_elements
+
     def batch_shapes(self, rows: int) -> Leaves:
         return [shape_of(row, (rows, *row.shape)) for row in self.row_shapes]
 

@@ -45,6 +45,21 @@ def test_threads_and_tiles_change_only_rounding(cores, elements, monkeypatch, x6
         assert_same_run(run, same, 1e-8, 1e-12)
 
 
+def test_block_size_changes_only_rounding(monkeypatch):
+    data = regression(3000, 30)
+    options = {"params": gd.models.init_linear(30), "batch_size": 7, "steps": 1000}
+    expected = fit(data, **options)
+    monkeypatch.setattr(sizing, "_LARGE_DATA_ELEMENTS", 0)
+    assert_same_run(fit(data, **options), expected, 1e-4, 1e-6)
+
+
+def test_a_sweep_over_one_large_batch_matches_its_lone_runs():
+    data = regression(2000, 200)
+    options = {"params": gd.models.init_linear(200), "batch_size": None}
+    for run in sweep({"learning_rate": [0.01, 0.1, 0.3]}, data, **options):
+        assert_same_run(run, fit(data, **run.settings, **options), 1e-4, 1e-5)
+
+
 def test_the_bar_shows_progress_and_changes_nothing(capsys):
     quiet = fit()
     assert capsys.readouterr().err == ""

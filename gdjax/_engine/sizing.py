@@ -100,10 +100,7 @@ def geometry(model: Model, width: int, own_orders: bool) -> Geometry:
 def score_parts(model: Model, width: int) -> list[score.Part]:
     """Cut a long score of the training data into parts for the cores."""
     plan, (_, groups) = model.plan, score.grouping(model, model.data)
-    step = step_elements(model) * width
-    step += (plan.batch_size or 0) * (model.data.row_elements if model.data else 0)
-    parts = min(groups, 32, 2 * math.ceil(step * plan.steps_per_epoch / _PART_ELEMENTS / 2))
-    if step * plan.steps_per_epoch < _PART_ELEMENTS or width > 1:
-        parts = 1
+    work = (step_elements(model) + batch_elements(model)) * plan.steps_per_epoch / _PART_ELEMENTS
+    parts = 1 if work < 1 or width > 1 else min(groups, 32, 2 * math.ceil(work / 2))
     edges = np.linspace(0, groups, parts + 1).astype(np.int32)
     return list(itertools.starmap(score.Part, itertools.pairwise(edges)))

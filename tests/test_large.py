@@ -86,7 +86,7 @@ def test_errors_in_a_stream_reach_the_user():
 
 COMPARE = """
 import jax, numpy as np, optax
-from support import own_threads, *
+from support import *
 
 options = {"validation_data": HELD_OUT, "optimizer": optax.adam, "batch_size": 7, "steps": 60}
 grid = {"learning_rate": [1e-3, 0.003, 0.01, 0.03, 0.1, 1e30, 0.2], "seed": [0, 1]}

@@ -177,7 +177,7 @@ class Optimizer:
     def _unflatten(self, state: Leaves) -> PyTree:
         shapes, structure = jax.tree.flatten(self.traits.state_shapes)
         leaves = [
-            jax.random.wrap_key_data(x, dtype=shape.dtype) if _is_key(shape) else x
+            _as_key(x, shape.dtype) if _is_key(shape) else x
             for x, shape in zip(state, shapes, strict=True)
         ]
         return jax.tree.unflatten(structure, leaves)
@@ -191,6 +191,10 @@ def _stand_in(params: Leaves) -> jax.Array:
 def _flatten(state: PyTree) -> Leaves:
     leaves = map(jnp.asarray, jax.tree.leaves(state))
     return [jax.random.key_data(x) if _is_key(x) else x for x in leaves]
+
+
+def _as_key(bits: jax.Array, dtype: Any) -> jax.Array:
+    return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(jnp.zeros((), dtype)))
 
 
 def _is_key(array: Any) -> bool:

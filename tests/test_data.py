@@ -153,7 +153,6 @@ def test_integer_powers_must_fit(power):
         return jnp.mean((p - power(a)) ** 2)
 
     def mean(values):
-
         return gd.minimize(loss, 0, np.array(values), learning_rate=0.5, steps=1).params
 
     assert mean([-46_340, 0]) == pytest.approx(46_340**2 / 2)
@@ -161,10 +160,11 @@ def test_integer_powers_must_fit(power):
         mean([-46_341, 0])
 
 
-def test_an_index_that_agrees_or_is_unrelated_pairs_by_position():
-    for index in (np.arange(50)[::-1], np.arange(50) + 7):
-        target = pd.Series(y, index if index[0] > index[1] else None)
-        assert_same_run(fit((FRAME.set_axis(index), target)), fit())
+@pytest.mark.parametrize(
+    ("index", "target_index"), [(np.arange(50)[::-1],) * 2, (np.arange(50) + 7, None)]
+)
+def test_an_index_that_agrees_or_is_unrelated_pairs_by_position(index, target_index):
+    assert_same_run(fit((FRAME.set_axis(index), pd.Series(y, target_index))), fit())
 
 
 def test_x64_keeps_timestamps(x64):

@@ -50,7 +50,7 @@ class Orders:
             self._drawn = {key: x for key, x in self._drawn.items() if key[0] >= first_epoch}
             if is_first := (first_epoch, seeds) not in self._drawn:
                 self._drawn[first_epoch, seeds] = Future()
-            for epoch in range(first_epoch, last, self._window):
+            for epoch in range(first_epoch + self._window, last, self._window):
                 if (epoch, seeds) not in self._drawn:
                     self._drawn[epoch, seeds] = self._pool.submit(self._draw, seeds, epoch)
             future = self._drawn[first_epoch, seeds]

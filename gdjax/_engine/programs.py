@@ -145,6 +145,7 @@ def _build(lowered: Any, model: Model, width: int) -> Function:
         if sizing.sums_are_short(model):
             # Summing in stages makes a long sum accurate, and a short one only slow.
             options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
-    with contextlib.suppress(jax.errors.JaxRuntimeError):  # XLA may drop an experimental option.
-        return lowered.compile(options)
+    if options:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # XLA may drop an experimental one.
+            return lowered.compile(options)
     return lowered.compile()

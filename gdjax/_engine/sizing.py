@@ -83,7 +83,7 @@ def geometry(model: Model, width: int, own_orders: bool) -> Geometry:
     epochs = max(16, min(2**14, _HISTORY_ELEMENTS // width))
     if data and plan.batch_size:
         copies = width if own_orders or data.datasets > 1 else 1
-        batch = plan.batch_size * data.row_elements * copies
+        batch = batch_elements(model) * copies
         fitting = min(_BLOCK_ELEMENTS // batch, _BLOCK_ROWS // plan.batch_size)
         if data.reader:
             fitting = stream.BLOCK_ELEMENTS // batch

@@ -1,7 +1,6 @@
 """Data as compiled code reads it: from the device, or streamed from the host."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from gdjax._problem import columns, stream
 from gdjax._problem.placement import Placement
-from gdjax._problem.source import Source
+from gdjax._problem.source import Source, stacked
 from gdjax._problem.traced import shape_of
 from gdjax._types import Leaves
 
@@ -103,17 +102,11 @@ def place(sources: Sequence[Source], placement: Placement, *, in_batches: bool) 
     return Data(placed, first.structure, first.rows, row_shapes, len(sources), reader)
 
 
-def _label(sources: Sequence[Source], leaf: int, dataset: int) -> columns.Label:
-    return sources[dataset].label(leaf)
-
-
 def _load(sources: Sequence[Source], leaf: int) -> Any:
-    arrays = [source.arrays[leaf] for source in sources]
-    if len(arrays) == 1 and isinstance(arrays[0], jax.Array):
-        return arrays[0]
-    stack = np.array([x[:] for x in arrays]) if len(arrays) > 1 else np.asarray(arrays[0][:])[None]
-    label = functools.partial(_label, sources, leaf)
+    if len(sources) == 1 and isinstance(array := sources[0].arrays[leaf], jax.Array):
+        return array
+    stack, label = stacked(sources, leaf)
     if stack.dtype.kind == "f":  # Integers are checked once it is known how the loss reads them.
         columns.refuse_too_fine(stack, label)
     cast = columns.cast(stack, label)
-    return cast if len(arrays) > 1 else cast[0]
+    return cast if len(sources) > 1 else cast[0]

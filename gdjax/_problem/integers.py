@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend import core
 
 from gdjax._problem import columns
-from gdjax._problem.source import Source
+from gdjax._problem.source import Source, stacked
 from gdjax._problem.traced import Traced
 
 _KEEP_ALL_ENTRIES = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
@@ -34,8 +34,7 @@ def _check(sources: Sequence[Source], leaf: int, uses: list[_Use]) -> None:
     arrays = [source.arrays[leaf] for source in sources]
     # Timestamps fit in int32, but not in the float32 that a loss may turn them into.
     if arrays[0].itemsize > 2 and any(use.as_float for use in uses):
-        stack = np.array(arrays) if arrays[1:] else arrays[0][None]
-        columns.refuse_too_fine(stack, lambda dataset: sources[dataset].label(leaf))
+        columns.refuse_too_fine(*stacked(sources, leaf))
     if (power := max((use.power for use in uses if use.whole), default=1)) > 1:
         limits = np.iinfo(columns.device_dtype(arrays[0]))
         for source, array in zip(sources, arrays, strict=True):

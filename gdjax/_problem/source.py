@@ -3,8 +3,7 @@
 import functools
 import itertools
 import math
-import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,6 @@ from gdjax._problem.columns import Label
 from gdjax._types import Leaves, PyTree
 
 _PIECE_ELEMENTS = 2**22
-_SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 
 
 class Source(NamedTuple):
@@ -29,7 +27,7 @@ class Source(NamedTuple):
     @property
     def key(self) -> Hashable:
         """Equal for data sets that can be stacked."""
-        return self.structure, self.columns, tuple(map(_SHAPE_AND_DTYPE, self.arrays))
+        return self.structure, self.columns, tuple((x.shape, x.dtype) for x in self.arrays)
 
     @property
     def rows(self) -> int:
@@ -64,9 +62,12 @@ def read(data: PyTree, name: str) -> Source:
 
 def _refuse_reordered_rows(leaves: list[Any], names: list[str]) -> None:
     """pandas would pair such rows by label, and arrays pair them by position."""
-    indexed = [(x.index, name) for x, name in zip(leaves, names, strict=True) if hasattr(x, "iloc")]
-    for (first, name), (index, other) in itertools.combinations(indexed, 2):
-        if not index.equals(first) and index.isin(first).all() and first.isin(index).all():
+    distinct: list[tuple[Any, str]] = []  # The many columns of dict(df) share one index.
+    for leaf, name in zip(leaves, names, strict=True):
+        if hasattr(leaf, "iloc") and not any(leaf.index.equals(seen) for seen, _ in distinct):
+            distinct.append((leaf.index, name))
+    for (first, name), (index, other) in itertools.combinations(distinct, 2):
+        if index.isin(first).all() and first.isin(index).all():
             raise ValueError(
                 f"{name} and {other} have the same index in different orders, but rows are paired "
                 "by position. Pair them by label with y.loc[X.index], or pass y.to_numpy() if "
@@ -103,6 +104,13 @@ def conform(validation: Source, training: Source) -> Source:
         for given, wanted in zip(validation.columns, training.columns, strict=True)
     )
     return validation._replace(arrays=arrays, columns=names)
+
+
+def stacked(sources: Sequence[Source], leaf: int) -> tuple[np.ndarray, Callable[[int], Label]]:
+    """One array of each data set, as (data sets, rows, ...), and each data set's label for it."""
+    arrays = [source.arrays[leaf] for source in sources]
+    stack = np.array([x[:] for x in arrays]) if len(arrays) > 1 else np.asarray(arrays[0][:])[None]
+    return stack, lambda dataset: sources[dataset].label(leaf)
 
 
 def pieces(array: Any) -> Iterator[tuple[int, np.ndarray]]:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from gdjax._problem.broadcast import refuse_accidental_broadcast
 from gdjax._problem.data import Data
 from gdjax._problem.params import Layout
+from gdjax._problem.recipe import traced_once
 from gdjax._problem.traced import Traced, float_shape, trace
 from gdjax._types import Function, Leaves
 
@@ -62,6 +63,13 @@ class Objective:
 
     def trace(self, params: Leaves, rows: int | None, *, training: bool = False) -> Traced:
         """For batches of `rows` rows: `traced(params, batch, keywords[, key])`."""
+        data = self.data
+        arguments = self.layout.outline, data and data.arguments([0] * len(data.row_shapes))
+        inputs = self.name, self.function, arguments, self.fixed, self.varying, training
+        shapes = self.layout.structure, tuple(params), data and data.row_shapes, rows
+        return traced_once(lambda: self._trace(params, rows, training), inputs, shapes)
+
+    def _trace(self, params: Leaves, rows: int | None, training: bool) -> Traced:
         keywords = {name: float_shape() for name in self.varying}
         key = [jax.eval_shape(jax.random.key, 0)] if training and self.key_parameter else []
 

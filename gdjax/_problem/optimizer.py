@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gdjax._cache import Cache
 from gdjax._problem.fingerprint import Opaque, fingerprint_with_arrays
 from gdjax._problem.objective import parameters_of
 from gdjax._problem.params import Layout
-from gdjax._problem.recipe import recipe
+from gdjax._problem.recipe import traced_once
 from gdjax._problem.traced import advising_on_jax, float_shape
 from gdjax._types import Function, Leaves, OptimizerLike, PyTree
 
@@ -42,9 +41,6 @@ class _Traits(NamedTuple):
     state_kinds: list[str]
 
 
-_traits: Cache[_Traits] = Cache(64)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Optimizer:
     """Built inside compiled code from each run's floats, so that a new rate compiles nothing.
@@ -60,13 +56,11 @@ class Optimizer:
 
     @functools.cached_property
     def traits(self) -> _Traits:
-        try:
-            made_of = recipe((self.source, self.fixed, self.varying))
-        except Opaque:
-            return self._trace()
         trained = tuple(leaf is None for leaf in self.layout.fixed)
-        shapes = self.layout.structure, trained, tuple(self.param_shapes), float_shape()
-        return _traits.get((made_of, shapes), self._trace)
+        shapes = self.layout.structure, trained, tuple(self.param_shapes)
+        # A user's code could call the methods of the parameters' classes, which no recipe covers.
+        inputs = self.source, self.fixed, self.varying
+        return traced_once(self._trace, inputs, shapes, optax_only=True)
 
     @functools.cached_property
     def evaluates_elsewhere(self) -> bool:

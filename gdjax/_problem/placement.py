@@ -72,9 +72,8 @@ class Placement:
     def put(self, array: Any) -> jax.Array:
         if isinstance(array, jax.Array) and array.sharding == self.everywhere:
             return array
-        if self.spans_hosts:
-            return jax.make_array_from_callback(array.shape, self.everywhere, lambda _: array)
-        return jax.device_put(array, self.everywhere)
+        # Unlike jax.device_put, this reaches other hosts' devices. It is also quicker to call.
+        return jax.make_array_from_callback(array.shape, self.everywhere, lambda _: array)
 
     def split_rows(self, batch: Leaves) -> Leaves:
         """Inside compiled code: give each device some of the rows."""

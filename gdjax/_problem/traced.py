@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterator
@@ -52,18 +53,18 @@ class Traced:
             return jax.tree.leaves(self.opaque(*arguments))
         return jax.core.eval_jaxpr(self.jaxpr, self.captured, *jax.tree.leaves(arguments))
 
-    @property
+    @functools.cached_property
     def elements(self) -> int:
         """How many numbers one call computes: a rough measure of its time and memory."""
         return sum(_size(var) for eqn in equations(self.jaxpr) for var in eqn.outvars)
 
-    @property
+    @functools.cached_property
     def largest(self) -> int:
         """How many numbers its largest array holds."""
         operands = (var for eqn in equations(self.jaxpr) for var in eqn.invars)
         return max(map(_size, itertools.chain(self.jaxpr.invars, operands)))
 
-    @property
+    @functools.cached_property
     def calls_python(self) -> bool:
         """Whether it holds a host callback, which `vmap` may refuse."""
         return any("callback" in eqn.primitive.name for eqn in equations(self.jaxpr))

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gdjax._engine import kernel
 from gdjax._engine.state import Run, Scores
 from gdjax._engine.step import evaluation_params, fail_unless, review, take_step
 from gdjax._problem.data import slice_rows
 from gdjax._problem.model import Model
-from gdjax._types import Leaves
+from gdjax._types import Function, Leaves
 
 RUNS_AXIS = "gdjax_runs"
 
@@ -24,6 +25,7 @@ class Geometry:
     epochs: int  # the most that a chunk can record
     steps: int  # the most that a chunk can record for a trajectory
     own_orders: bool  # whether each run has a row order of its own
+    one_kernel: bool  # whether to ask for the loop over steps as one kernel
 
 
 class Chunk(NamedTuple):
@@ -48,7 +50,8 @@ def advance(model: Model, geometry: Geometry, run: Run, chunk: Chunk) -> tuple[R
     """Take the steps from `chunk.start` to `chunk.stop`, or until every run has stopped."""
     loop = _Loop(model, geometry, chunk)
     carry = _Carry(chunk.start, run, loop.empty_records())
-    step, run, records = jax.lax.while_loop(
+    repeat = jax.lax.while_loop if model.plan.batch_size else loop.repeat_steps
+    step, run, records = repeat(
         lambda carry: carry.step < loop.horizon(carry.run), loop.epoch, carry
     )
     # Checking every parameter at every step would be slow; `rewind` finds the exact step.
@@ -60,6 +63,10 @@ class _Loop(NamedTuple):
     model: Model
     geometry: Geometry
     chunk: Chunk
+
+    @property
+    def repeat_steps(self) -> Function:
+        return kernel.while_loop if self.geometry.one_kernel else jax.lax.while_loop
 
     def epoch(self, carry: _Carry) -> _Carry:
         """Finish the current epoch, or as much of it as the chunk holds."""
@@ -78,7 +85,9 @@ class _Loop(NamedTuple):
             if not plan.shuffle:
                 return jnp.minimum(position + jnp.arange(count, dtype=jnp.int32), data.rows - 1)
             offset = (epoch - self.chunk.order_epoch) * data.rows
-            return slice_rows(self.chunk.order, offset + position, count)
+            rows = slice_rows(self.chunk.order, offset + position, count)
+            # XLA makes no single kernel of a loop in which several gathers read the long order.
+            return jax.lax.optimization_barrier(rows)
 
         def rows_from(step: jax.Array, count: int) -> Leaves:
             position = (step - first_step) * size
@@ -90,7 +99,7 @@ class _Loop(NamedTuple):
             if block == 1:
                 return self.step(carry, rows)
             end = start + jnp.minimum(full_stop - start, block)
-            return jax.lax.while_loop(
+            return self.repeat_steps(
                 lambda c: c.step < end,
                 lambda c: self.step(
                     c, [slice_rows(x, (c.step - start) * size, size) for x in rows]

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from gdjax._engine import score
+from gdjax._engine import kernel, score
 from gdjax._engine.loop import Geometry
 from gdjax._engine.order import page_epochs
 from gdjax._problem import stream
@@ -24,6 +24,7 @@ _HISTORY_ELEMENTS = 2**17
 _TRAJECTORY_ELEMENTS = 2**18
 _PART_ELEMENTS = 2**22
 _SHORT_SUM = 2**14
+_KERNEL_ELEMENTS = 2**15
 
 
 def weights(model: Model) -> int:
@@ -80,7 +81,7 @@ def tile_width(model: Model, runs: int) -> int:
 
 def geometry(model: Model, width: int, own_orders: bool) -> Geometry:
     plan, data, block = model.plan, model.data, 1
-    epochs = max(16, min(2**14, _HISTORY_ELEMENTS // width))
+    epochs = max(16, min(2**15, _HISTORY_ELEMENTS // width))
     if data and plan.batch_size:
         copies = width if own_orders or data.datasets > 1 else 1
         batch = batch_elements(model) * copies
@@ -94,7 +95,9 @@ def geometry(model: Model, width: int, own_orders: bool) -> Geometry:
         if plan.shuffle:
             epochs = page * (1 if own_orders else max(1, _WINDOW_ROWS // (page * data.rows)))
     steps = max(1, min(2**12, _TRAJECTORY_ELEMENTS // (width * weights(model))))
-    return Geometry(width, block, epochs, steps, own_orders)
+    is_small = width == 1 and step_elements(model) + batch_elements(model) < _KERNEL_ELEMENTS
+    one_kernel = is_small and plan.placement.is_one_cpu and not kernel.IS_AUTOMATIC
+    return Geometry(width, block, epochs, steps, own_orders, one_kernel)
 
 
 def score_parts(model: Model, width: int) -> list[score.Part]:

@@ -45,13 +45,17 @@ class Placement:
         return self.devices[0].platform == "cpu"
 
     @property
+    def is_one_cpu(self) -> bool:
+        return self.on_cpu and len(self.devices) == 1
+
+    @property
     def spans_hosts(self) -> bool:
         return len({device.process_index for device in self.devices}) > 1
 
     @property
     def threads(self) -> int:
         """XLA runs a small loop on one core, so one CPU device takes a tile for each core."""
-        return cores() if self.on_cpu and len(self.devices) == 1 else 1
+        return cores() if self.is_one_cpu else 1
 
     @property
     def data_limit(self) -> float:

@@ -1,0 +1,57 @@
+"""Makes one CPU kernel of a small loop on older JAX, which saves a call for each operation.
+
+From JAX 0.12, XLA does this itself.
+"""
+
+from typing import Any
+
+import jax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from gdjax._problem.fingerprint import equations
+from gdjax._types import Function
+
+IS_AUTOMATIC = jax.__version_info__ >= (0, 12)
+
+# Such a kernel cannot hold a scatter, a sort or a call to a library.
+_PLAIN_OPERATIONS = frozenset(
+    """
+    abs add add_any and broadcast_in_dim concatenate cond convert_element_type cos custom_jvp_call
+    div dot_general dynamic_slice dynamic_update_slice eq exp expm1 ge gt integer_pow iota is_finite
+    jit le log log1p logistic lt max min mul ne neg not or pad pow reduce_and reduce_max reduce_min
+    reduce_sum rem reshape rsqrt select_n sign sin slice split sqrt square squeeze stack
+    stop_gradient sub tanh transpose unstack while
+    """.split()  # noqa: SIM905
+)
+
+
+def while_loop(condition: Function, body: Function, carry: Any) -> Any:
+    """`jax.lax.while_loop`, as one kernel if its operations allow."""
+    traced, shapes = jax.make_jaxpr(
+        lambda start: jax.lax.while_loop(condition, body, start), return_shape=True
+    )(carry)
+
+    def loop(*arrays: Any) -> Any:
+        return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *arrays)
+
+    if all(map(_is_plain, equations(traced.jaxpr))):
+        loop = _as_kernel(loop)
+    return jax.tree.unflatten(jax.tree.structure(shapes), loop(*jax.tree.leaves(carry)))
+
+
+def _is_plain(eqn: Any) -> bool:
+    if eqn.primitive.name == "dot_general":  # The kernel's own matrix products are slow.
+        return any(sum(n > 1 for n in var.aval.shape) < 2 for var in (*eqn.invars, *eqn.outvars))
+    return eqn.primitive.name in _PLAIN_OPERATIONS
+
+
+def _as_kernel(function: Function) -> Function:
+    def unmarked(*arrays: Any) -> Any:
+        with set_xla_metadata(xla_cpu_small_call="false", inlineable="true"):
+            return function(*arrays)
+
+    def marked(*arrays: Any) -> Any:
+        with set_xla_metadata(xla_cpu_small_call="true", inlineable="false"):
+            return jax.jit(unmarked)(*arrays)
+
+    return marked

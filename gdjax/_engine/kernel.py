@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend import core
 
 from gdjax._problem.fingerprint import equations
 from gdjax._types import Function
@@ -34,9 +35,13 @@ def while_loop(condition: Function, body: Function, carry: Any) -> Any:
     def loop(*arrays: Any) -> Any:
         return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *arrays)
 
-    if all(map(_is_plain, equations(traced.jaxpr))):
+    if can_hold(traced.jaxpr):
         loop = _as_kernel(loop)
     return jax.tree.unflatten(jax.tree.structure(shapes), loop(*jax.tree.leaves(carry)))
+
+
+def can_hold(jaxpr: core.Jaxpr) -> bool:
+    return all(map(_is_plain, equations(jaxpr)))
 
 
 def _is_plain(eqn: Any) -> bool:

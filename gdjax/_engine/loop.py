@@ -20,7 +20,8 @@ RUNS_AXIS = "gdjax_runs"
 class Geometry:
     """The sizes that a loop is compiled for. No result depends on them, beyond rounding."""
 
-    width: int  # runs side by side on one device, under `vmap` if more than one
+    width: int  # runs in a tile
+    lockstep: bool  # whether they step together under `vmap`, or take the chunk in turns
     block: int  # batches gathered at once
     epochs: int  # the most that a chunk can record
     steps: int  # the most that a chunk can record for a trajectory
@@ -137,13 +138,13 @@ class _Loop(NamedTuple):
     def horizon(self, run: Run) -> jax.Array:
         """The step from which no run moves in this chunk."""
         end = jnp.minimum(run.last_step, run.failed_step)
-        if self.geometry.width > 1:
+        if self.geometry.lockstep:
             end = jax.lax.pmax(end, RUNS_AXIS)
         return jnp.minimum(end, self.chunk.stop)
 
     def unless_stopped(self, new: Run, old: Run, step: jax.Array) -> Run:
         """A run that has stopped stands still while those beside it go on."""
-        if self.geometry.width == 1:
+        if not self.geometry.lockstep:
             return new
         moves = step < old.last_step
         return jax.tree.map(lambda a, b: a if a is b else jax.lax.select(moves, a, b), new, old)

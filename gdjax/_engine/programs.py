@@ -86,7 +86,8 @@ def _compile(model: Model, geometry: Geometry, settings: Settings) -> Programs:
     with ThreadPoolExecutor(2) as pool:
 
         def start(function: Function, axes: tuple[Any, ...], *shapes: Any) -> Any:
-            lowered = _lower(function, model, geometry.width, axes, shapes)
+            in_turns = function is advance and not geometry.lockstep
+            lowered = _lower(function, model, geometry.width, in_turns, axes, shapes)
             return lowered, pool.submit(_build, lowered, model, geometry.width)
 
         lowered, beginning = start(begin, (0, 0), params, settings)
@@ -96,7 +97,9 @@ def _compile(model: Model, geometry: Geometry, settings: Settings) -> Programs:
         return Programs(beginning.result(), advancing.result(), assessing.result())
 
 
-def _lower(function: Function, model: Model, width: int, axes: Any, shapes: Any) -> Any:
+def _lower(
+    function: Function, model: Model, width: int, in_turns: bool, axes: Any, shapes: Any
+) -> Any:
     """Lift a function of one run to a tile on each device. `axes` is 0 for what belongs to runs."""
     arrays, structure = jax.tree.flatten(model)
     placement = model.plan.placement
@@ -105,11 +108,14 @@ def _lower(function: Function, model: Model, width: int, axes: Any, shapes: Any)
         def for_run(*arguments: Any) -> Any:
             return function(jax.tree.unflatten(structure, arrays), *arguments)
 
-        if width > 1:
-            return jax.vmap(for_run, axes, axis_name=loop.RUNS_AXIS)(*arguments)
-        # A lone run skips `vmap`, which would make it take both branches of a user's `cond`.
-        results = for_run(*_by_axis(lambda axis, x: x if axis is None else x[0], axes, arguments))
-        return jax.tree.map(lambda x: x.reshape(1, *x.shape), results)
+        def for_lane(lane: Any) -> Any:
+            return for_run(*_by_axis(lambda axis, x: x if axis is None else x[lane], axes, arguments))
+
+        if width == 1:  # Under `vmap`, it would take both branches of a user's `cond`.
+            return jax.tree.map(lambda x: x.reshape(1, *x.shape), for_lane(0))
+        if in_turns:
+            return jax.lax.map(for_lane, np.arange(width, dtype=np.uint32))
+        return jax.vmap(for_run, axes, axis_name=loop.RUNS_AXIS)(*arguments)
 
     for_tile.__name__ = f"gdjax_{function.__name__}"
     lifted: Function = for_tile

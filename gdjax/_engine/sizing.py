@@ -25,6 +25,8 @@ _TRAJECTORY_ELEMENTS = 2**18
 _PART_ELEMENTS = 2**22
 _SHORT_SUM = 2**14
 _KERNEL_ELEMENTS = 2**15
+_TURNS_ELEMENTS = 2**12
+_TURNS_WIDTH = 8
 
 
 def weights(model: Model) -> int:
@@ -79,11 +81,20 @@ def tile_width(model: Model, runs: int) -> int:
     return width if width < 32 else math.ceil(width / 8) * 8
 
 
+def _takes_turns(model: Model, width: int) -> bool:
+    """Whether a kernel for each run costs less than the calls in one step under `vmap`."""
+    elements = width * (step_elements(model) + batch_elements(model))
+    is_cheap = width <= _TURNS_WIDTH and elements <= _TURNS_ELEMENTS
+    in_memory = model.plan.placement.is_one_cpu and not model.readers
+    return is_cheap and in_memory and all(kernel.can_hold(f.jaxpr) for f in model.functions)
+
+
 def geometry(model: Model, width: int, own_orders: bool) -> Geometry:
     plan, data, block = model.plan, model.data, 1
+    lockstep = width > 1 and not _takes_turns(model, width)
     epochs = max(16, min(2**15, _HISTORY_ELEMENTS // width))
     if data and plan.batch_size:
-        copies = width if own_orders or data.datasets > 1 else 1
+        copies = width if lockstep and (own_orders or data.datasets > 1) else 1
         batch = batch_elements(model) * copies
         fitting = min(_BLOCK_ELEMENTS // batch, _BLOCK_ROWS // plan.batch_size)
         if data.reader:
@@ -95,9 +106,9 @@ def geometry(model: Model, width: int, own_orders: bool) -> Geometry:
         if plan.shuffle:
             epochs = page * (1 if own_orders else max(1, _WINDOW_ROWS // (page * data.rows)))
     steps = max(1, min(2**12, _TRAJECTORY_ELEMENTS // (width * weights(model))))
-    is_small = width == 1 and step_elements(model) + batch_elements(model) < _KERNEL_ELEMENTS
+    is_small = not lockstep and step_elements(model) + batch_elements(model) < _KERNEL_ELEMENTS
     one_kernel = is_small and plan.placement.is_one_cpu and not kernel.IS_AUTOMATIC
-    return Geometry(width, block, epochs, steps, own_orders, one_kernel)
+    return Geometry(width, lockstep, block, epochs, steps, own_orders, one_kernel)
 
 
 def score_parts(model: Model, width: int) -> list[score.Part]:

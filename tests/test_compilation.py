@@ -1,7 +1,10 @@
 """Compiled code is found by what a function computes: never stale, and never compiled twice."""
 
+import collections
 import functools
 import gc
+import random
+import types
 import weakref
 
 import jax
@@ -134,6 +137,106 @@ def scaled_schedule(step):
 @functools.wraps(optax.sgd)
 def scaled_optimizer(learning_rate):
     return optax.sgd(learning_rate * box["scale"])
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """A list that grows each time that gdjax traces a function."""
+    calls, make_jaxpr = [], jax.make_jaxpr
+    monkeypatch.setattr(jax, "make_jaxpr", lambda *a, **k: calls.append(1) or make_jaxpr(*a, **k))
+    return calls
+
+
+def test_a_loss_of_plain_values_is_traced_once(traces):
+    def train(penalty):
+        def loss(layers, X, y):
+            errors = optax.losses.huber_loss(gd.models.mlp(layers, X), y)
+            return errors.mean() + penalty * sum(jnp.sum(x**2) for x in jax.tree.leaves(layers))
+
+        start = [{"w": np.ones((DATA[0].shape[1], 1)), "b": np.zeros(1)}]
+        traces.clear()
+        gd.minimize(loss, start, DATA, learning_rate=0.01, steps=1)
+        return len(traces)
+
+    assert [train(penalty) > 0 for penalty in (0.123, 0.123, 0.124)] == [True, False, True]
+
+
+SLOPE = None
+settings = types.ModuleType("settings")
+
+
+class Holder:
+    slope = None
+
+    def __call__(self, x):
+        return x * SLOPE
+
+
+def helper(x, by=None):
+    return x * (by or SLOPE)
+
+
+def importing(x):
+    import random
+
+    return x * random.slope
+
+
+def recursive(x, depth=2):
+    return recursive(x, depth - 1) if depth else x * SLOPE
+
+
+HIDDEN_READS = {
+    "global": lambda x: x * SLOPE,
+    "helper": lambda x: helper(x),
+    "nested function": lambda x: sum((lambda: x * SLOPE)() for _ in range(1)),
+    "recursion": recursive,
+    "dict": lambda x: x * box["scale"],
+    "module": lambda x: x * settings.slope,
+    "module as a value": lambda x: x * (lambda module: module.slope)(settings),
+    "import": importing,
+    "class": lambda x: x * Holder.slope,
+    "object": Holder(),
+    "method": Holder().__call__,
+    "function's attribute": lambda x: x * helper.slope,
+    "globals()": lambda x: x * globals()["SLOPE"],
+    "patched library": lambda x: jnp.fabs(x),
+    "partial": functools.partial(helper, by=None),
+}
+
+
+@pytest.mark.parametrize("loss", HIDDEN_READS.values(), ids=HIDDEN_READS)
+def test_no_way_of_reading_a_value_goes_stale(loss, monkeypatch):
+    for slope in (2.0, 3.0):
+        monkeypatch.setitem(globals(), "SLOPE", slope)
+        monkeypatch.setitem(box, "scale", slope)
+        monkeypatch.setattr(jnp, "fabs", lambda x, slope=slope: x * slope)
+        if loss is HIDDEN_READS["function's attribute"]:
+            monkeypatch.setitem(globals(), "SLOPE", None)
+            monkeypatch.setattr(helper, "slope", slope, raising=False)
+        for owner in (settings, Holder, random):
+            monkeypatch.setattr(owner, "slope", slope, raising=False)
+        assert one_step(loss) == -slope
+
+
+def test_methods_of_the_parameters_are_read_again(monkeypatch):
+    class Line(collections.namedtuple("Line", "x")):
+        def value(self):
+            return self.x * SLOPE
+
+    for slope in (2.0, 3.0):
+        monkeypatch.setitem(globals(), "SLOPE", slope)
+        run = gd.minimize(lambda line: line.value(), Line(0.0), learning_rate=1, steps=1)
+        assert run.params.x == -slope
+
+
+def test_a_changed_jax_setting_is_heeded():
+    def loss(x):
+        return jnp.sum(x * jnp.ones((2, 1)) * jnp.ones(3))
+
+    assert one_step(loss) == -6
+    with jax.numpy_rank_promotion("raise"), pytest.raises(ValueError, match="rank_promotion"):
+        one_step(loss)
 
 
 def test_the_cache_keeps_no_function_or_data():

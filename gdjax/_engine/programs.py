@@ -109,7 +109,9 @@ def _lower(
             return function(jax.tree.unflatten(structure, arrays), *arguments)
 
         def for_lane(lane: Any) -> Any:
-            return for_run(*_by_axis(lambda axis, x: x if axis is None else x[lane], axes, arguments))
+            return for_run(
+                *_by_axis(lambda axis, x: x if axis is None else x[lane], axes, arguments)
+            )
 
         if width == 1:  # Under `vmap`, it would take both branches of a user's `cond`.
             return jax.tree.map(lambda x: x.reshape(1, *x.shape), for_lane(0))

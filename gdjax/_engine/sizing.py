@@ -11,22 +11,23 @@ from gdjax._engine.order import page_epochs
 from gdjax._problem import stream
 from gdjax._problem.model import Model
 
-_TILE_ELEMENTS = 2**21
+# Each is a count of numbers, unless it names another unit.
+_TILE_ELEMENTS = 2**21  # that a tile's step computes
 _TILE_WEIGHTS = 2**16  # these and their optimizer state should stay in a core's cache
 _LONE_WEIGHTS = 2**13  # these fill a core's vectors on their own
-_LARGE_BATCH = 2**16
+_LARGE_BATCH = 2**16  # XLA shares a product with so many among the cores
+_TURNS_WIDTH = 8
+_TURNS_ELEMENTS = 2**12
+_KERNEL_ELEMENTS = 2**15  # beyond these, a call for each operation costs little
 _BLOCK_ELEMENTS = 2**14
 _BLOCK_ROWS = 512
 _LARGE_DATA_ELEMENTS = 2**22  # gathering from so many waits on memory
 _LARGE_BLOCK_ELEMENTS = 2**19  # XLA gathers so many on all cores
-_WINDOW_ROWS = 2**16
+_WINDOW_ROWS = 2**16  # shuffled for one chunk
 _HISTORY_ELEMENTS = 2**17
 _TRAJECTORY_ELEMENTS = 2**18
-_PART_ELEMENTS = 2**22
+_PART_ELEMENTS = 2**22  # of a score, worth a thread of their own
 _SHORT_SUM = 2**14
-_KERNEL_ELEMENTS = 2**15
-_TURNS_ELEMENTS = 2**12
-_TURNS_WIDTH = 8
 
 
 def weights(model: Model) -> int:
@@ -34,7 +35,7 @@ def weights(model: Model) -> int:
 
 
 def step_elements(model: Model) -> int:
-    """Roughly how many numbers one run's step touches."""
+    """Roughly how many numbers one run's step computes."""
     return weights(model) + max(loss.elements for loss in model.step_loss.values())
 
 
@@ -43,10 +44,18 @@ def batch_elements(model: Model) -> int:
     return (model.plan.batch_size or data.rows) * data.row_elements if data else 0
 
 
+def _touched_elements(model: Model) -> int:
+    return step_elements(model) + batch_elements(model)
+
+
+def _shared_elements(model: Model) -> int:
+    """How many numbers a tile's step reads once for all its runs."""
+    return batch_elements(model) if model.data and model.data.datasets == 1 else 0
+
+
 def reading_dominates(model: Model, runs: int) -> bool:
     """Whether a step of these runs is mostly one large product with a batch that they share."""
-    is_shared = model.data is not None and model.data.datasets == 1
-    return is_shared and batch_elements(model) > max(_LARGE_BATCH, 2 * runs * step_elements(model))
+    return _shared_elements(model) > max(_LARGE_BATCH, 2 * runs * step_elements(model))
 
 
 def sums_are_short(model: Model) -> bool:
@@ -60,7 +69,7 @@ def tiles_at_once(model: Model) -> int:
 
 
 def tile_width(model: Model, runs: int) -> int:
-    """How many runs share one `vmap`."""
+    """How many runs one compiled call advances on each device."""
     placement = model.plan.placement
     runs = math.ceil(runs / tiles_at_once(model))
     if runs == 1 or any(loss.calls_python for loss in model.step_loss.values()):
@@ -69,52 +78,68 @@ def tile_width(model: Model, runs: int) -> int:
         return runs
     if not model.plan.batch_size and runs > placement.threads and reading_dominates(model, runs):
         return runs  # Each tile would read all the data, and XLA shares one product among cores.
-    data, step, batch = model.data, step_elements(model), batch_elements(model)
-    # A tile reads a batch once for all its runs, so a large batch pays for a wider one.
-    shared, step = (0, step + batch) if data and data.datasets > 1 else (batch, step)
+    rounds = math.ceil(runs / _widest_in_cache(model) / placement.threads)
+    return math.ceil(runs / (rounds * placement.threads))
+
+
+def _widest_in_cache(model: Model) -> int:
+    """A tile reads a batch once for all its runs, so a large batch pays for a wider one."""
+    shared = _shared_elements(model)
     if weights(model) > max(_LONE_WEIGHTS, shared):
         return 1
-    fitting = min(max(_TILE_ELEMENTS, shared) / step, max(_TILE_WEIGHTS, shared) / weights(model))
-    widest = 2 ** max(0, round(math.log2(fitting)))
-    tiles = math.ceil(runs / widest / placement.threads) * placement.threads
-    width = math.ceil(runs / tiles)
-    return width if width < 32 else math.ceil(width / 8) * 8
+    by_step = max(_TILE_ELEMENTS, shared) / (_touched_elements(model) - shared)
+    by_weights = max(_TILE_WEIGHTS, shared) / weights(model)
+    return 2 ** max(0, round(math.log2(min(by_step, by_weights))))
+
+
+def geometry(model: Model, width: int, own_orders: bool) -> Geometry:
+    lockstep = width > 1 and not _takes_turns(model, width)
+    is_small = not lockstep and _touched_elements(model) < _KERNEL_ELEMENTS
+    return Geometry(
+        width=width,
+        lockstep=lockstep,
+        block=_block(model, width if lockstep else 1, own_orders),
+        epochs=_window(model, width, own_orders),
+        steps=max(1, min(2**12, _TRAJECTORY_ELEMENTS // (width * weights(model)))),
+        own_orders=own_orders,
+        one_kernel=is_small and model.plan.placement.is_one_cpu and not kernel.IS_AUTOMATIC,
+    )
 
 
 def _takes_turns(model: Model, width: int) -> bool:
     """Whether a kernel for each run costs less than the calls in one step under `vmap`."""
-    elements = width * (step_elements(model) + batch_elements(model))
-    is_cheap = width <= _TURNS_WIDTH and elements <= _TURNS_ELEMENTS
+    is_cheap = width <= _TURNS_WIDTH and width * _touched_elements(model) <= _TURNS_ELEMENTS
     in_memory = model.plan.placement.is_one_cpu and not model.readers
     return is_cheap and in_memory and all(kernel.can_hold(f.jaxpr) for f in model.functions)
 
 
-def geometry(model: Model, width: int, own_orders: bool) -> Geometry:
-    plan, data, block = model.plan, model.data, 1
-    lockstep = width > 1 and not _takes_turns(model, width)
-    epochs = max(16, min(2**15, _HISTORY_ELEMENTS // width))
-    if data and plan.batch_size:
-        copies = width if lockstep and (own_orders or data.datasets > 1) else 1
-        batch = batch_elements(model) * copies
-        fitting = min(_BLOCK_ELEMENTS // batch, _BLOCK_ROWS // plan.batch_size)
-        if data.reader:
-            fitting = stream.BLOCK_ELEMENTS // batch
-        elif width == 1 and step_elements(model) < batch and data.elements > _LARGE_DATA_ELEMENTS:
-            fitting = _LARGE_BLOCK_ELEMENTS // batch
-        block = max(1, min(fitting, data.rows // plan.batch_size))
-        page = page_epochs(data.rows)
-        if plan.shuffle:
-            epochs = page * (1 if own_orders else max(1, _WINDOW_ROWS // (page * data.rows)))
-    steps = max(1, min(2**12, _TRAJECTORY_ELEMENTS // (width * weights(model))))
-    is_small = not lockstep and step_elements(model) + batch_elements(model) < _KERNEL_ELEMENTS
-    one_kernel = is_small and plan.placement.is_one_cpu and not kernel.IS_AUTOMATIC
-    return Geometry(width, lockstep, block, epochs, steps, own_orders, one_kernel)
+def _block(model: Model, runs: int, own_orders: bool) -> int:
+    """How many batches to gather at once, for runs that step together."""
+    data, size = model.data, model.plan.batch_size
+    if not (data and size):
+        return 1
+    batch = batch_elements(model) * (runs if own_orders or not _shared_elements(model) else 1)
+    if data.reader:
+        fitting = stream.BLOCK_ELEMENTS // batch
+    elif runs == 1 and step_elements(model) < batch and data.elements > _LARGE_DATA_ELEMENTS:
+        fitting = _LARGE_BLOCK_ELEMENTS // batch
+    else:
+        fitting = min(_BLOCK_ELEMENTS // batch, _BLOCK_ROWS // size)
+    return max(1, min(fitting, data.rows // size))
+
+
+def _window(model: Model, width: int, own_orders: bool) -> int:
+    """How many epochs a chunk can hold: their row orders, or else their history."""
+    if not (model.data and model.plan.shuffle):
+        return max(16, min(2**15, _HISTORY_ELEMENTS // width))
+    page = page_epochs(model.data.rows)
+    return page if own_orders else page * max(1, _WINDOW_ROWS // (page * model.data.rows))
 
 
 def score_parts(model: Model, width: int) -> list[score.Part]:
     """Cut a long score of the training data into parts for the cores."""
     plan, (_, groups) = model.plan, score.grouping(model, model.data)
-    work = (step_elements(model) + batch_elements(model)) * plan.steps_per_epoch / _PART_ELEMENTS
+    work = _touched_elements(model) * plan.steps_per_epoch / _PART_ELEMENTS
     parts = 1 if work < 1 or width > 1 else min(groups, 32, 2 * math.ceil(work / 2))
-    edges = np.linspace(0, groups, parts + 1).astype(np.int32)
+    edges = (np.int32(groups * part // parts) for part in range(parts + 1))
     return list(itertools.starmap(score.Part, itertools.pairwise(edges)))

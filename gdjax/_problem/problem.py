@@ -222,10 +222,11 @@ def _is_auto(name: str, value: Any) -> bool:
 
 
 def _read_data(name: str, axis: Axis) -> list[Source | None]:
-    return [
-        None if value is None else read(value, f"grid[{name!r}][{i}]" if axis.title else name)
-        for i, value in enumerate(axis.values)
-    ]
+    sources: list[Source | None] = []
+    for i, value in enumerate(axis.values):
+        title = f"grid[{name!r}][{i}]" if axis.title else name
+        sources.append(None if value is None else read(value, title, sources[0] if i else None))
+    return sources
 
 
 def _refuse_missing_data(

@@ -24,23 +24,18 @@ from gdjax._problem.fingerprint import Opaque
 Value = TypeVar("Value")
 
 _DEPTH = 32  # A function may refer to itself.
+_MOST_PARTS = 256  # Listing a long table would take longer than tracing.
 _EMPTY = types.CellType()
 _CONSTANTS = {bool, int, float, complex, str, type(None)}
 
 # These depend on their arguments and JAX's settings alone. So do optax's functions.
-_PURE = {
-    id(function): function
-    for function in (
-        *(abs, all, any, dict, enumerate, float, int, len, list, map, max, min, range, reversed),
-        *(sum, tuple, zip, TypeError, ValueError, jax.grad, jax.vmap, functools.partial),
-        *(
-            function
-            for module in (jnp, jnp.linalg, jax.lax, jax.nn, jax.random, jax.scipy.special, jax.tree, math)
-            for name, function in vars(module).items()
-            if callable(function) and name[0] != "_" and name not in ("load", "fromfile")
-        ),
-    )
-}
+_MODULES = math, jnp, jnp.linalg, jax.lax, jax.nn, jax.random, jax.scipy.special, jax.tree
+_FUNCTIONS = [
+    *(abs, all, any, dict, enumerate, float, int, len, list, map, max, min, range, reversed, sum),
+    *(tuple, zip, TypeError, ValueError, functools.partial, jax.grad, jax.vmap),
+    *(x for m in _MODULES for name, x in vars(m).items() if callable(x) and name[0] != "_"),
+]
+_PURE = {id(function) for function in _FUNCTIONS} - {id(jnp.load), id(jnp.fromfile)}
 
 _traces: Cache[Any] = Cache(256)
 
@@ -80,7 +75,7 @@ def _recipe(value: Any, optax_only: bool, depth: int) -> Hashable:
         parts = value
     else:
         raise Opaque
-    if not depth:
+    if not depth or len(parts) > _MOST_PARTS:
         raise Opaque
     return kind, *[_recipe(part, optax_only, depth - 1) for part in parts]
 

@@ -37,7 +37,10 @@ class Source(NamedTuple):
         return Label(self.name + _paths(self.structure)[leaf], self.columns[leaf])
 
 
-def read(data: PyTree, name: str) -> Source:
+def read(data: PyTree, name: str, before: Source | None = None) -> Source:
+    """`before` was read already. A grid may hold thousands like it, which need no checks."""
+    if before and _is_plainly_like(data, before):
+        return Source(name, before.structure, list(data), before.columns)
     leaves, structure = jax.tree.flatten(data, is_leaf=_is_nested_list)
     if not leaves:
         raise ValueError(f"{name} holds no arrays: got {data!r:.80}.")
@@ -58,6 +61,20 @@ def read(data: PyTree, name: str) -> Source:
         raise ValueError(f"{name} is empty: it has no rows.")
     _refuse_reordered_rows(leaves, names)
     return Source(name, structure, arrays, tuple(map(columns.column_names, leaves)))
+
+
+def _is_plainly_like(data: PyTree, other: Source) -> bool:
+    if type(data) is not tuple or any(other.columns) or other.structure != _flat(len(data)):
+        return False
+    return all(
+        type(new) is np.ndarray and new.shape == old.shape and new.dtype == old.dtype
+        for new, old in zip(data, other.arrays, strict=True)
+    )
+
+
+@functools.cache
+def _flat(length: int) -> Any:
+    return jax.tree.structure((0,) * length)
 
 
 def _refuse_reordered_rows(leaves: list[Any], names: list[str]) -> None:

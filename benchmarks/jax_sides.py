@@ -5,6 +5,8 @@ it, from NumPy arrays to the fitted parameters.
 """
 
 import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -94,27 +96,53 @@ def scan(work: Workload, *, gather_epoch: bool):
 
 
 def bare_loop(work: Workload):
-    """The limit for one core: data already on the device, rows in order, no checks, no history."""
-    if work.grid:
-        return None
-    optimizer = getattr(optax, work.optimizer)(work.rate)
-    size = work.batch_size
-    cut = [x[: len(x) - len(x) % size].reshape(-1, size, *x.shape[1:]) for x in work.data if size]
-    rest = [x[len(x) - len(x) % size :] for x in work.data if size and len(x) % size]
-    arrays = jax.device_put((work.params, cut or work.data, rest))
+    """The limit: data already on the device, rows in order, no loss, no checks, no history.
 
-    @jax.jit
-    def train(params, data, rest):
+    A sweep's runs are split evenly into one `vmap` for each core.
+    """
+    size = work.batch_size
+
+    def train(params, data, rate):
+        optimizer = getattr(optax, work.optimizer)(rate)
+        whole, rest = data
+
         def step(carry, batch):
             return _step(work, optimizer, carry, batch)[0], None
 
         def epoch(_, carry):
-            carry = jax.lax.scan(step, carry, data)[0] if size else step(carry, data)[0]
+            carry = jax.lax.scan(step, carry, whole)[0] if size else step(carry, whole)[0]
             return step(carry, rest)[0] if rest else carry
 
         return jax.lax.fori_loop(0, work.epochs, epoch, (params, optimizer.init(params)))[0]
 
-    return lambda: train(*arrays)
+    def cut(data):
+        end = len(data[0]) - len(data[0]) % size if size else None
+        whole = [x[:end].reshape(-1, size, *x.shape[1:]) if size else x for x in data]
+        return whole, [x[end:] for x in data if size and end < len(x)]
+
+    def stack(runs):
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *runs)
+
+    shared = {"params": work.params, "data": cut(work.data), "learning_rate": work.rate}
+    if not work.grid:
+        compiled, arrays = jax.jit(train), jax.device_put(list(shared.values()))
+        return lambda: compiled(*arrays)
+
+    ((name, runs),) = work.grid.items()
+    if name == "seed":  # With rows in order, only the amount of work is left of it.
+        name, runs = "learning_rate", [work.rate] * len(runs)
+    runs = list(map(cut, runs)) if name == "data" else runs
+    compiled = jax.jit(jax.vmap(train, [0 if key == name else None for key in shared]))
+    parts = np.array_split(range(len(runs)), min(len(runs), os.cpu_count()))
+    tiles = [shared | {name: stack(runs[i] for i in part)} for part in parts]
+    tiles = jax.device_put([list(tile.values()) for tile in tiles])
+    pool = ThreadPoolExecutor(len(tiles))
+
+    def fit():
+        fitted = pool.map(lambda tile: jax.device_get(compiled(*tile)), tiles)
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *fitted)
+
+    return fit
 
 
 def batches(work: Workload):

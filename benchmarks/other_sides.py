@@ -1,4 +1,4 @@
-"""Sides that do not run a JAX loss, so only do linear regression and the ReLU network."""
+"""Sides that do not run a JAX loss, so only do the models that they know."""
 
 import importlib.util
 import os
@@ -13,15 +13,17 @@ from benchmarks.workloads import Workload
 
 def _layers(work: Workload) -> list[np.ndarray]:
     """The start as a new flat list: weights, bias, weights, bias."""
-    layers = work.params if work.kind == "network" else [work.params]
+    layers = work.params if isinstance(work.params, list) else [work.params]
     pairs = ((x["w"].reshape(len(x["w"]), -1), x["b"].reshape(-1)) for x in layers)
     return [array.copy() for pair in pairs for array in pair]
 
 
 def _params(work: Workload, arrays):
     layers = [{"w": w, "b": b} for w, b in zip(arrays[::2], arrays[1::2], strict=True)]
-    fitted = layers if work.kind == "network" else layers[0]
-    return jax.tree.map(lambda new, old: np.reshape(new, old.shape), fitted, work.params)
+    fitted = layers if isinstance(work.params, list) else layers[0]
+    return jax.tree.map(
+        lambda new, old: np.reshape(new, old.shape).astype(old.dtype), fitted, work.params
+    )
 
 
 def _fitted_layers(work: Workload, model):
@@ -31,6 +33,10 @@ def _fitted_layers(work: Workload, model):
 
 def _is_known(work: Workload) -> bool:
     return work.kind in ("linear", "network") and work.is_plain
+
+
+def _classifies(work: Workload) -> bool:
+    return work.kind in ("logistic", "softmax") and work.is_plain
 
 
 def _error_weight(work: Workload) -> float:
@@ -68,11 +74,11 @@ def numpy(work: Workload):
 
 
 def scikit_learn(work: Workload):
-    if not _is_known(work):
+    if not (_is_known(work) or _classifies(work)):
         return None
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import SGDRegressor
-    from sklearn.neural_network import MLPRegressor
+    from sklearn.neural_network import MLPClassifier, MLPRegressor
 
     warnings.simplefilter("ignore", ConvergenceWarning)
     shared = {"max_iter": work.epochs, "random_state": 0, "alpha": 0}
@@ -85,7 +91,7 @@ def scikit_learn(work: Workload):
         return _params(work, [model.coef_, model.intercept_])
 
     def by_batches():
-        model = MLPRegressor(
+        model = (MLPClassifier if _classifies(work) else MLPRegressor)(
             hidden_layer_sizes=[len(bias) for bias in _layers(work)[1:-2:2]],
             solver=work.optimizer,
             momentum=0,
@@ -100,17 +106,18 @@ def scikit_learn(work: Workload):
     return by_rows if work.batch_size == 1 else by_batches
 
 
-def gd_regressor(work: Workload):
-    if not _is_known(work):
+def estimator(work: Workload):
+    if not (_is_known(work) or _classifies(work)):
         return None
-    from gdjax.sklearn import GDRegressor
+    from gdjax.sklearn import GDClassifier, GDRegressor
 
-    model = GDRegressor(
+    model = (GDClassifier if _classifies(work) else GDRegressor)(
         [len(bias) for bias in _layers(work)[1:-2:2]],
         optimizer=work.optimizer,
         learning_rate=work.rate,
         batch_size=work.batch_size,
         epochs=work.epochs,
+        alpha=0,
         random_state=0,
     )
     return lambda: _fitted_layers(work, model.fit(*work.data))

@@ -27,7 +27,7 @@ PEERS = {
 }
 SIDES = {
     "gdjax": jax_sides.gdjax,
-    "GDRegressor": other_sides.gd_regressor,
+    "estimator": other_sides.estimator,
     "bare loop": jax_sides.bare_loop,
     **PEERS,
 }
@@ -121,9 +121,16 @@ def report(suite: str, only: str, sides: list[str], limit: float) -> None:
                 f"{by_hand / ours.first:.2f}",
             )
 
+    def estimators():
+        for name, entries in results.items():
+            if {"estimator", "scikit-learn"} <= entries.keys():
+                ours, theirs = entries["estimator"].warm, entries["scikit-learn"].warm
+                yield name, milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.2f}"
+
     print_table(["workload", "side", "warm ms", "first call ms", "peak MiB", "loss"], details())
     header = "gdjax ms", "fastest peer ms", "bare loop ms", "ratio", "target", "first call ratio"
     print_table(["workload", *header], ratios())
+    print_table(["workload", "estimator ms", "scikit-learn ms", "ratio"], estimators())
     _draw(results, f"benchmarks_{suite}.png")
 
 

@@ -119,7 +119,7 @@ def logistic(*arguments, **keywords):
     work = linear(*arguments, **keywords)
     X, y = work.data
     data = X, (y > 0).astype(np.float32)
-    return dataclasses.replace(work, kind="other", loss=logistic_loss, data=data)
+    return dataclasses.replace(work, kind="logistic", loss=logistic_loss, data=data)
 
 
 def validated(work, rows):
@@ -141,7 +141,7 @@ def softmax(rows, sizes, batch_size, epochs, rate=1e-3):
     X, _ = regression_data(rows, sizes[0])
     data = X, X[:, : sizes[-1]].argmax(1).astype(np.int32)
     return Workload(
-        "other", softmax_loss, glorot_layers(sizes), data, "adam", epochs, batch_size, rate
+        "softmax", softmax_loss, glorot_layers(sizes), data, "adam", epochs, batch_size, rate
     )
 
 
@@ -212,6 +212,10 @@ WIDE = {
     "curve fit, 50 points, 100,000 steps": (1, lambda: curve_fit(1, 100_000)),
     "Rosenbrock, 2 dimensions, gtol": (1, lambda: rosenbrock(2, 500_000, gtol=1e-12)),
     "2 rates, linear, 40,000 x 25": (2, lambda: linear(40_000, 25, 20, 10, np.array([1e-3, 1e-2]))),
+    "6 rates, batch 8, linear, 3,000 x 6": (
+        2,
+        lambda: linear(3000, 6, 8, 100, np.logspace(-4, -1, 6)),
+    ),
     "50 rates, logistic, 8,000 x 40": (
         2,
         lambda: logistic(8000, 40, 64, 20, np.logspace(-3, 0, 50)),

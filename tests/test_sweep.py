@@ -22,6 +22,7 @@ from support import (
 )
 
 import gdjax as gd
+from gdjax._engine import sizing
 from gdjax._engine.tile import Runner
 
 
@@ -41,7 +42,9 @@ def branching_ridge(params, X, y, l2=0.0):
         {"epochs": 300, "batch_size": None, "gtol": 1e-3},
     ],
 )
-def test_each_run_equals_its_solo_run(options, x64):
+@pytest.mark.parametrize("in_turns", [False, True])
+def test_each_run_equals_its_solo_run(options, in_turns, x64, monkeypatch):
+    monkeypatch.setattr(sizing, "_takes_turns", lambda *_: in_turns)
     rates = [1e9, *np.logspace(-3, 1, 8)]
     runs = sweep({"learning_rate": rates, "seed": [0, 7]}, **options)
     assert [tuple(run.settings.values()) for run in runs] == [(r, s) for r in rates for s in (0, 7)]

@@ -9,7 +9,7 @@ Value = TypeVar("Value")
 
 
 class Cache(Generic[Value]):
-    """Unlike `functools.lru_cache`, keeps none of what built a value, such as a user's data."""
+    """Unlike `functools.lru_cache`, keeps only its keys and values, and so no user's data."""
 
     def __init__(self, size: int) -> None:
         self._size = size

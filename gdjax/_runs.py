@@ -8,6 +8,7 @@ import numpy as np
 
 from gdjax._problem.grid import Axis, Grid, Unset
 from gdjax._problem.optimizer import is_ready
+from gdjax._problem.params import is_number
 from gdjax._result import DivergedError, Outcome, Result, picklable, to_jax
 from gdjax._status import Status, Stop
 from gdjax._table import Printable, Table, count, show
@@ -167,20 +168,13 @@ class Sweep(Printable, Sequence[Result]):
 
 
 def _cells(title: str, axis: Axis) -> np.ndarray:
-    if all(map(_is_number, axis.values)):
+    if all(is_number(value) or isinstance(value, bool) for value in axis.values):
         return np.asarray(axis.values)[axis.index]
     if title in BULKY:
         return axis.index
     cells = np.empty(len(axis.values), object)
     for position, value in enumerate(axis.values):
         described = f"optimizer {position}" if is_ready(value) else show(value)
-        cells[position] = None if value is Unset else value if _is_plain(value) else described
+        is_plain = is_number(value) or isinstance(value, bool | str | None)
+        cells[position] = None if value is Unset else value if is_plain else described
     return cells[axis.index]
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float | np.number)
-
-
-def _is_plain(value: Any) -> bool:
-    return _is_number(value) or isinstance(value, str | None)

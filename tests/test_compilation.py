@@ -230,6 +230,20 @@ def test_methods_of_the_parameters_are_read_again(monkeypatch):
         assert run.params.x == -slope
 
 
+def test_a_trace_that_jax_kept_is_not_kept_longer(monkeypatch):
+    def body(x, _):
+        return x * SLOPE, None
+
+    def loss(x):
+        return jax.lax.scan(body, x, length=1)[0]
+
+    for slope in (2.0, 3.0):
+        monkeypatch.setitem(globals(), "SLOPE", slope)
+        one_step(loss)
+    body = types.FunctionType(body.__code__, globals())  # as when a notebook's cell is run again
+    assert one_step(loss) == -3
+
+
 def test_a_changed_jax_setting_is_heeded():
     def loss(x):
         return jnp.sum(x * jnp.ones((2, 1)) * jnp.ones(3))

@@ -242,3 +242,8 @@ def test_meant_pairs_run(pairs):
 
     run = fit(data, loss, start, steps=0)
     assert run.loss == pytest.approx(float(loss(start, *map(jnp.asarray, data))), rel=1e-5)
+
+
+@pytest.mark.parametrize("spare", [np.ones(50), np.ones((50, 0))])
+def test_the_loss_may_ignore_some_data(spare):
+    assert_same_run(fit((*DATA, spare), lambda p, X, y, _: linear_loss(p, X, y)), fit(), 1e-5)

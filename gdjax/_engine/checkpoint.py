@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax._engine import identity
+from gdjax._engine import digests
 from gdjax._engine.job import Job, Saved
 from gdjax._engine.resume import Earlier, carry_on, describe, mismatch, refuse_differences
 from gdjax._problem.placement import Placement
@@ -47,7 +47,7 @@ class Checkpoint:
 
     def restore(self, jobs: Sequence[Job]) -> None:
         """Carry on from the latest save. Without one, make one, to find a bad folder at once."""
-        identities = [identity.of(job, prunes=self._prunes) for job in jobs]
+        identities = [digests.of(job, prunes=self._prunes) for job in jobs]
         latest = max(self._saves(), default=0)
         if self._placement.agree(latest) != latest:
             raise ValueError(f"{self._folder} must be one folder that all hosts share.")
@@ -57,7 +57,7 @@ class Checkpoint:
                 raise mismatch(self._name, "its grid differs")
             for number, (job, entry) in enumerate(zip(jobs, header["jobs"], strict=True)):
                 refuse_differences(self._name, entry["description"], describe(job.problem))
-                if difference := identity.difference(entry["identity"], identities[number]):
+                if difference := digests.difference(entry["identity"], identities[number]):
                     raise mismatch(self._name, difference)
                 carry_on(job, self._earlier(job, number, entry, arrays), self._name)
             self._saved_at = _position(jobs)
@@ -168,6 +168,4 @@ def _named(job: int, tree: Any) -> dict[str, np.ndarray]:
 
 
 def _checksum(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-    return np.frombuffer(
-        bytes.fromhex(identity.digest(arrays[k] for k in sorted(arrays))), np.uint8
-    )
+    return np.frombuffer(bytes.fromhex(digests.digest(arrays[k] for k in sorted(arrays))), np.uint8)

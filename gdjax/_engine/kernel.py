@@ -1,8 +1,10 @@
-"""Makes one CPU kernel of a small loop on older JAX, which saves a call for each operation.
+"""Small loops as one CPU kernel, which saves a call for each operation in each step.
 
-From JAX 0.12, XLA does this itself.
+`can_hold` says which programs are plain enough. From JAX 0.12, XLA makes such a kernel itself;
+before, `while_loop` has to ask for it.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -26,37 +28,41 @@ _PLAIN_OPERATIONS = frozenset(
 )
 
 
-def while_loop(condition: Function, body: Function, carry: Any) -> Any:
-    """`jax.lax.while_loop`, as one kernel if its operations allow."""
-    traced, shapes = jax.make_jaxpr(
-        lambda start: jax.lax.while_loop(condition, body, start), return_shape=True
-    )(carry)
-
-    def loop(*arrays: Any) -> Any:
-        return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *arrays)
-
-    if can_hold(traced.jaxpr):
-        loop = _as_kernel(loop)
-    return jax.tree.unflatten(jax.tree.structure(shapes), loop(*jax.tree.leaves(carry)))
-
-
 def can_hold(jaxpr: core.Jaxpr) -> bool:
     return all(map(_is_plain, equations(jaxpr)))
 
 
 def _is_plain(eqn: Any) -> bool:
+    shapes = [getattr(var.aval, "shape", ()) for var in (*eqn.invars, *eqn.outvars)]
+    if any(0 in shape for shape in shapes):  # XLA would leave an empty argument unused.
+        return False
     if eqn.primitive.name == "dot_general":  # The kernel's own matrix products are slow.
-        return any(sum(n > 1 for n in var.aval.shape) < 2 for var in (*eqn.invars, *eqn.outvars))
+        return any(sum(n > 1 for n in shape) < 2 for shape in shapes)
     return eqn.primitive.name in _PLAIN_OPERATIONS
 
 
-def _as_kernel(function: Function) -> Function:
-    def unmarked(*arrays: Any) -> Any:
-        with set_xla_metadata(xla_cpu_small_call="false", inlineable="true"):
-            return function(*arrays)
+def while_loop(condition: Function, body: Function, carry: Any) -> Any:
+    """`jax.lax.while_loop`, as one kernel if its operations allow."""
+    traced, shapes = jax.make_jaxpr(
+        lambda start: jax.lax.while_loop(condition, body, start), return_shape=True
+    )(carry)
+    loop: Function = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
+    if can_hold(traced.jaxpr):
+        loop = _as_kernel(loop)
+    results = loop(traced.consts, *jax.tree.leaves(carry))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    def marked(*arrays: Any) -> Any:
+
+def _as_kernel(function: Function) -> Function:
+    # XLA aborts the process if a kernel has an unused argument. So the kernel returns them all,
+    # and the barriers stop JAX from dropping those results again.
+    def unmarked(*arguments: Any) -> Any:
+        with set_xla_metadata(xla_cpu_small_call="false", inlineable="true"):
+            return jax.lax.optimization_barrier((function(*arguments), arguments))
+
+    def marked(*arguments: Any) -> Any:
         with set_xla_metadata(xla_cpu_small_call="true", inlineable="false"):
-            return jax.jit(unmarked)(*arrays)
+            results = jax.jit(unmarked)(*arguments)
+        return jax.lax.optimization_barrier(results)[0]
 
     return marked

@@ -18,10 +18,10 @@ RUNS_AXIS = "gdjax_runs"
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
-    """The sizes that a loop is compiled for. No result depends on them, beyond rounding."""
+    """The sizes that a loop is compiled for. Beyond rounding, only `own_orders` alters results."""
 
     width: int  # runs in a tile
-    lockstep: bool  # whether they step together under `vmap`, or take the chunk in turns
+    lockstep: bool  # whether they step together under `vmap`; if not, each takes a chunk in turn
     block: int  # batches gathered at once
     epochs: int  # the most that a chunk can record
     steps: int  # the most that a chunk can record for a trajectory

@@ -85,14 +85,13 @@ def _compile(model: Model, geometry: Geometry, settings: Settings) -> Programs:
     # Compiling releases the GIL, so it overlaps with lowering the next program.
     with ThreadPoolExecutor(2) as pool:
 
-        def start(function: Function, axes: tuple[Any, ...], *shapes: Any) -> Any:
-            in_turns = function is advance and not geometry.lockstep
+        def start(function: Function, axes: Any, *shapes: Any, in_turns: bool = False) -> Any:
             lowered = _lower(function, model, geometry.width, in_turns, axes, shapes)
             return lowered, pool.submit(_build, lowered, model, geometry.width)
 
         lowered, beginning = start(begin, (0, 0), params, settings)
         run = jax.tree.map(lambda x: tiled(x.shape[1:], x.dtype), lowered.out_info[0])
-        _, advancing = start(advance, (0, chunk_axes), run, chunk)
+        _, advancing = start(advance, (0, chunk_axes), run, chunk, in_turns=not geometry.lockstep)
         _, assessing = start(assess, (0, 0, None), params, settings, score.Part(integer, integer))
         return Programs(beginning.result(), advancing.result(), assessing.result())
 

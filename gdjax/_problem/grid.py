@@ -128,7 +128,7 @@ def _listed(runs: Sequence[Mapping[str, Any]]) -> Grid:
         # Runs that name the same object share it, so that a data set is copied once.
         values = [run.get(title, Unset) for run in runs]
         distinct = {id(value): value for value in values}
-        position = {identity: number for number, identity in enumerate(distinct)}
+        position = {key: number for number, key in enumerate(distinct)}
         index = np.array([position[id(value)] for value in values])
         axes[title] = Axis(title, list(distinct.values()), index)
     return axes

@@ -63,10 +63,11 @@ class Objective:
 
     def trace(self, params: Leaves, rows: int | None, *, training: bool = False) -> Traced:
         """For batches of `rows` rows: `traced(params, batch, keywords[, key])`."""
-        data = self.data
-        arguments = self.layout.outline, data and data.arguments([0] * len(data.row_shapes))
-        inputs = self.name, self.function, arguments, self.fixed, self.varying, training
-        shapes = self.layout.structure, tuple(params), data and data.row_shapes, rows
+        row_shapes = self.data.row_shapes if self.data else ()
+        # The function can call the methods of what holds its arrays, so that needs a recipe too.
+        holders = self.layout.outline, self.data and self.data.arguments([0] * len(row_shapes))
+        inputs = self.name, self.function, holders, self.fixed, self.varying, training
+        shapes = self.layout.structure, tuple(params), row_shapes, rows
         return traced_once(lambda: self._trace(params, rows, training), inputs, shapes)
 
     def _trace(self, params: Leaves, rows: int | None, training: bool) -> Traced:

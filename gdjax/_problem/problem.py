@@ -148,10 +148,12 @@ class _Builder:
         like, held = (self.sources[name][grid[name].index[first]] for name in self.sources)
         _refuse_missing_data(options, batch_size, like, held)
         in_batches = bool(like and batch_size and batch_size < like.rows)
-        streams = in_batches and bool(held or not options.metrics)
-        training, sources, dataset = self._data("data", members, None, streams)
-        streams = in_batches and not (options.metrics or options.validation_loss)
-        validation, held_out, validation_set = self._data("validation_data", members, like, streams)
+        can_stream = in_batches and bool(held or not options.metrics)
+        training, sources, dataset = self._data("data", members, None, can_stream)
+        scored_in_batches = in_batches and not (options.metrics or options.validation_loss)
+        validation, held_out, validation_set = self._data(
+            "validation_data", members, like, scored_in_batches
+        )
 
         fixed, varying = self._keywords("optimizer", members, floats)
         _refuse_wrong_keywords(grid["optimizer"][first], {**fixed, **varying})
@@ -175,11 +177,18 @@ class _Builder:
             gtol=np.full(len(members), options.gtol or 0, model.score_dtype),
             patience=np.full(len(members), min(options.patience or 0, MAX_STEPS), np.int32),
         )
-        steps = options.steps or (options.epochs or 0) * model.plan.steps_per_epoch
-        auto = _is_auto("learning_rate", grid["learning_rate"][first])
-        alone = not any(x.title for name, x in grid.items() if name.startswith(_START_NAMES))
         return Problem(
-            members, model, settings, layout, starts, steps, options, auto, sources, held_out, alone
+            members=members,
+            model=model,
+            settings=settings,
+            layout=layout,
+            starts=starts,
+            steps=options.steps or (options.epochs or 0) * model.plan.steps_per_epoch,
+            options=options,
+            auto=_is_auto("learning_rate", grid["learning_rate"][first]),
+            sources=sources,
+            validation_sources=held_out,
+            starts_alike=not any(x.title for k, x in grid.items() if k.startswith(_START_NAMES)),
         )
 
     def _keywords(

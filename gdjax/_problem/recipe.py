@@ -10,7 +10,7 @@ import dis
 import functools
 import math
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeVar
 
 import jax
@@ -19,25 +19,30 @@ import jax.scipy.special
 import numpy as np
 
 from gdjax._cache import Cache
-from gdjax._problem.fingerprint import Opaque
 
 Value = TypeVar("Value")
 
-_DEPTH = 32  # A function may refer to itself.
-_MOST_PARTS = 256  # Listing a long table would take longer than tracing.
+_MOST_ENTRIES = 1000  # A longer recipe would be slower than tracing, or never end.
 _EMPTY = types.CellType()
 _CONSTANTS = {bool, int, float, complex, str, type(None)}
 
 # These depend on their arguments and JAX's settings alone. So do optax's functions.
-_MODULES = math, jnp, jnp.linalg, jax.lax, jax.nn, jax.random, jax.scipy.special, jax.tree
+_MODULES = math, jnp, jnp.linalg, jax.nn, jax.random, jax.scipy.special, jax.tree
 _FUNCTIONS = [
     *(abs, all, any, dict, enumerate, float, int, len, list, map, max, min, range, reversed, sum),
-    *(tuple, zip, TypeError, ValueError, functools.partial, jax.grad, jax.vmap),
+    *(tuple, zip, TypeError, ValueError, functools.partial),
+    *(jax.grad, jax.lax.stop_gradient, jax.vmap),
     *(x for m in _MODULES for name, x in vars(m).items() if callable(x) and name[0] != "_"),
 ]
-_PURE = {id(function) for function in _FUNCTIONS} - {id(jnp.load), id(jnp.fromfile)}
+# These read files or, like jax.lax.scan, keep a trace of their argument that may be out of date.
+_EXCEPTIONS = jnp.load, jnp.fromfile, jnp.frompyfunc, jnp.piecewise
+_PURE = set(map(id, _FUNCTIONS)) - set(map(id, _EXCEPTIONS))
 
 _traces: Cache[Any] = Cache(256)
+
+
+class _NoRecipe(Exception):
+    """The value can reach something that may have changed unseen."""
 
 
 def traced_once(
@@ -45,39 +50,48 @@ def traced_once(
 ) -> Value:
     """`trace()` must depend on nothing but `inputs`, `shapes` and JAX's settings."""
     try:
-        made_of = _recipe(inputs, optax_only, _DEPTH)
-    except Opaque:
-        return trace()
+        recipe = _recipe(inputs, optax_only)
+    except _NoRecipe:
+        recipe = None
     settings = tuple(jax.config.values.values()), jax.sharding.get_abstract_mesh()
-    return _traces.get((made_of, shapes, settings), trace)
+    return _traces.get((recipe, shapes, settings), trace) if recipe else trace()
 
 
-def _recipe(value: Any, optax_only: bool, depth: int) -> Hashable:
+def _recipe(inputs: Any, optax_only: bool) -> Hashable:
+    entries: list[Hashable] = []
+    pending = [inputs]
+    while pending:
+        label, parts = _take_apart(pending.pop(), optax_only)
+        if len(entries) + len(pending) + len(parts) > _MOST_ENTRIES:
+            raise _NoRecipe
+        entries.append((label, len(parts)))
+        pending.extend(parts)
+    return tuple(entries)
+
+
+def _take_apart(value: Any, optax_only: bool) -> tuple[Hashable, Collection[Any]]:
+    """What `value` is, and the values that it holds or reads."""
     kind: Any = type(value)
-    parts: Any
     if kind in _CONSTANTS or isinstance(value, np.dtype | np.number):
-        return kind, repr(value)  # Unlike ==, it tells 0.0 from -0.0.
+        return (kind, repr(value)), ()  # Unlike ==, it tells 0.0 from -0.0.
     if id(value) in _PURE:
-        return id(value)
+        return id(value), ()
+    if kind is dict:
+        return kind, value.items()
+    if kind in (tuple, list) or (isinstance(value, tuple) and _is_optax(kind.__module__)):
+        return kind, value
+    if kind is functools.partial:
+        return kind, [value.func, value.args, value.keywords, vars(value)]
     if kind is types.FunctionType:
         cells = [None if cell == _EMPTY else cell.cell_contents for cell in value.__closure__ or ()]
-        kind, parts = value.__code__, [*cells, value.__defaults__, value.__kwdefaults__]
+        held = [*cells, value.__defaults__, value.__kwdefaults__]
         # Not `__module__`, which functools.wraps copies onto a user's wrapper.
-        if not _is_optax(value.__globals__.get("__name__", "")):
-            if optax_only:
-                raise Opaque
-            parts += [vars(value), *(_look_up(value, path) for path in _global_paths(kind))]
-    elif kind is functools.partial:
-        parts = [value.func, value.args, value.keywords, vars(value)]
-    elif kind is dict:
-        parts = value.items()
-    elif kind in (tuple, list) or (isinstance(value, tuple) and _is_optax(kind.__module__)):
-        parts = value
-    else:
-        raise Opaque
-    if not depth or len(parts) > _MOST_PARTS:
-        raise Opaque
-    return kind, *[_recipe(part, optax_only, depth - 1) for part in parts]
+        if _is_optax(value.__globals__.get("__name__", "")):
+            return value.__code__, held
+        if not optax_only:
+            read = [_look_up(value, path) for path in _global_paths(value.__code__)]
+            return value.__code__, [*held, vars(value), *read]
+    raise _NoRecipe
 
 
 def _is_optax(module: str) -> bool:
@@ -95,7 +109,7 @@ def _global_paths(code: types.CodeType) -> list[list[str]]:
         elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             path.append(instruction.argval)
         elif instruction.opcode in dis.hasname:  # It imports, or assigns to a global or attribute.
-            raise Opaque
+            raise _NoRecipe
         else:
             path = []
     nested = (inner for inner in code.co_consts if isinstance(inner, types.CodeType))

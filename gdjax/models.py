@@ -1,5 +1,6 @@
 """Two small models, as pure functions on plain pytrees. Your own run just as fast."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -43,7 +44,12 @@ def init_mlp(key: jax.Array, sizes: Sequence[int]) -> list[Layer]:
     """
     if len(sizes) < 2:
         raise ValueError(f"sizes needs inputs and outputs, such as [13, 64, 1], but got {sizes}.")
-    shapes = list(itertools.pairwise(whole_number("Each size", size, 1) for size in sizes))
+    return _glorot_layers(key, tuple(whole_number("Each size", size, 1) for size in sizes))
+
+
+@functools.partial(jax.jit, static_argnames="sizes")  # One program compiles sooner than many.
+def _glorot_layers(key: jax.Array, sizes: tuple[int, ...]) -> list[Layer]:
+    shapes = list(itertools.pairwise(sizes))
     glorot = jax.nn.initializers.glorot_uniform()
     return [
         {"w": glorot(layer_key, shape), "b": jnp.zeros(shape[1])}

@@ -5,7 +5,6 @@ it, from NumPy arrays to the fitted parameters.
 """
 
 import functools
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -100,6 +99,8 @@ def bare_loop(work: Workload):
 
     A sweep's runs are split evenly into one `vmap` for each core.
     """
+    from gdjax._problem.placement import cores
+
     size = work.batch_size
 
     def train(params, data, rate):
@@ -133,7 +134,7 @@ def bare_loop(work: Workload):
         name, runs = "learning_rate", [work.rate] * len(runs)
     runs = list(map(cut, runs)) if name == "data" else runs
     compiled = jax.jit(jax.vmap(train, [0 if key == name else None for key in shared]))
-    parts = np.array_split(range(len(runs)), min(len(runs), os.cpu_count()))
+    parts = np.array_split(range(len(runs)), min(len(runs), cores()))
     tiles = [shared | {name: stack(runs[i] for i in part)} for part in parts]
     tiles = jax.device_put([list(tile.values()) for tile in tiles])
     pool = ThreadPoolExecutor(len(tiles))

@@ -39,18 +39,18 @@ def step_elements(model: Model) -> int:
     return weights(model) + max(loss.elements for loss in model.step_loss.values())
 
 
-def batch_elements(model: Model) -> int:
+def _batch_elements(model: Model) -> int:
     data = model.data
     return (model.plan.batch_size or data.rows) * data.row_elements if data else 0
 
 
 def _touched_elements(model: Model) -> int:
-    return step_elements(model) + batch_elements(model)
+    return step_elements(model) + _batch_elements(model)
 
 
 def _shared_elements(model: Model) -> int:
     """How many numbers a tile's step reads once for all its runs."""
-    return batch_elements(model) if model.data and model.data.datasets == 1 else 0
+    return _batch_elements(model) if model.data and model.data.datasets == 1 else 0
 
 
 def reading_dominates(model: Model, runs: int) -> bool:
@@ -118,7 +118,7 @@ def _block(model: Model, runs: int, own_orders: bool) -> int:
     data, size = model.data, model.plan.batch_size
     if not (data and size):
         return 1
-    batch = batch_elements(model) * (runs if own_orders or not _shared_elements(model) else 1)
+    batch = _batch_elements(model) * (runs if own_orders or not _shared_elements(model) else 1)
     if data.reader:
         fitting = stream.BLOCK_ELEMENTS // batch
     elif runs == 1 and step_elements(model) < batch and data.elements > _LARGE_DATA_ELEMENTS:

@@ -65,7 +65,10 @@ class Objective:
         """For batches of `rows` rows: `traced(params, batch, keywords[, key])`."""
         row_shapes = self.data.row_shapes if self.data else ()
         # The function can call the methods of what holds its arrays, so that needs a recipe too.
-        holders = self.layout.outline, self.data and self.data.arguments([0] * len(row_shapes))
+        holders = (
+            self.layout.rebuild([None] * len(params)),
+            self.data and self.data.arguments([0] * len(row_shapes)),
+        )
         inputs = self.name, self.function, holders, self.fixed, self.varying, training
         shapes = self.layout.structure, tuple(params), row_shapes, rows
         return traced_once(lambda: self._trace(params, rows, training), inputs, shapes)

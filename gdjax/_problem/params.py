@@ -34,11 +34,6 @@ class Layout:
         return [leaf for leaf, x in zip(leaves, self.fixed, strict=True) if x is None]
 
     @property
-    def outline(self) -> PyTree:
-        """The user's pytree, with None for the trained arrays."""
-        return self.structure.unflatten(self.fixed)
-
-    @property
     def names(self) -> list[str]:
         """How a user would reach each trained array, such as `params['w']`."""
         tree = self.trained_only([0] * len(self.fixed))

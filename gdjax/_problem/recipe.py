@@ -52,9 +52,11 @@ def traced_once(
     try:
         recipe = _recipe(inputs, optax_only)
     except _NoRecipe:
-        recipe = None
+        recipe = None  # Tracing here would chain this exception to the user's own errors.
+    if recipe is None:
+        return trace()
     settings = tuple(jax.config.values.values()), jax.sharding.get_abstract_mesh()
-    return _traces.get((recipe, shapes, settings), trace) if recipe else trace()
+    return _traces.get((recipe, shapes, settings), trace)
 
 
 def _recipe(inputs: Any, optax_only: bool) -> Hashable:

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gdjax._engine import kernel
 from gdjax._engine.state import Run, Scores
 from gdjax._engine.step import evaluation_params, fail_unless, review, take_step
 from gdjax._problem.data import slice_rows
 from gdjax._problem.model import Model
-from gdjax._types import Function, Leaves
+from gdjax._types import Leaves
 
 RUNS_AXIS = "gdjax_runs"
 
@@ -26,7 +25,6 @@ class Geometry:
     epochs: int  # the most that a chunk can record
     steps: int  # the most that a chunk can record for a trajectory
     own_orders: bool  # whether each run has a row order of its own
-    one_kernel: bool  # whether to ask for the loop over steps as one kernel
 
 
 class Chunk(NamedTuple):
@@ -51,8 +49,7 @@ def advance(model: Model, geometry: Geometry, run: Run, chunk: Chunk) -> tuple[R
     """Take the steps from `chunk.start` to `chunk.stop`, or until every run has stopped."""
     loop = _Loop(model, geometry, chunk)
     carry = _Carry(chunk.start, run, loop.empty_records())
-    repeat = jax.lax.while_loop if model.plan.batch_size else loop.repeat_steps
-    step, run, records = repeat(
+    step, run, records = jax.lax.while_loop(
         lambda carry: carry.step < loop.horizon(carry.run), loop.epoch, carry
     )
     # Checking every parameter at every step would be slow; `rewind` finds the exact step.
@@ -64,10 +61,6 @@ class _Loop(NamedTuple):
     model: Model
     geometry: Geometry
     chunk: Chunk
-
-    @property
-    def repeat_steps(self) -> Function:
-        return kernel.while_loop if self.geometry.one_kernel else jax.lax.while_loop
 
     def epoch(self, carry: _Carry) -> _Carry:
         """Finish the current epoch, or as much of it as the chunk holds."""
@@ -100,7 +93,7 @@ class _Loop(NamedTuple):
             if block == 1:
                 return self.step(carry, rows)
             end = start + jnp.minimum(full_stop - start, block)
-            return self.repeat_steps(
+            return jax.lax.while_loop(
                 lambda c: c.step < end,
                 lambda c: self.step(
                     c, [slice_rows(x, (c.step - start) * size, size) for x in rows]

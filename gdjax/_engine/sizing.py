@@ -18,7 +18,6 @@ _LONE_WEIGHTS = 2**13  # these fill a core's vectors on their own
 _LARGE_BATCH = 2**16  # XLA shares a product with so many among the cores
 _TURNS_WIDTH = 8
 _TURNS_ELEMENTS = 2**12
-_KERNEL_ELEMENTS = 2**15  # beyond these, a call for each operation costs little
 _BLOCK_ELEMENTS = 2**14
 _BLOCK_ROWS = 512
 _LARGE_DATA_ELEMENTS = 2**22  # gathering from so many waits on memory
@@ -94,7 +93,6 @@ def _widest_in_cache(model: Model) -> int:
 
 def geometry(model: Model, width: int, own_orders: bool) -> Geometry:
     lockstep = width > 1 and not _takes_turns(model, width)
-    is_small = not lockstep and _touched_elements(model) < _KERNEL_ELEMENTS
     return Geometry(
         width=width,
         lockstep=lockstep,
@@ -102,7 +100,6 @@ def geometry(model: Model, width: int, own_orders: bool) -> Geometry:
         epochs=_window(model, width, own_orders),
         steps=max(1, min(2**12, _TRAJECTORY_ELEMENTS // (width * weights(model)))),
         own_orders=own_orders,
-        one_kernel=is_small and model.plan.placement.is_one_cpu and not kernel.IS_AUTOMATIC,
     )
 
 

@@ -6,9 +6,9 @@ import math
 import jax
 import numpy as np
 
+from gdjax._problem import jax_settings
 from gdjax._problem.landscape import Landscape
 from gdjax._problem.options import non_negative
-from gdjax._problem.traced import refuse_transformations
 from gdjax._table import Printable, Table, show
 from gdjax._types import Function, PyTree
 
@@ -47,6 +47,7 @@ class Diagnosis(Printable):
         return Table(_KINDS[self.kind], (), [(name, show(x)) for name, x in vars(self).items()])
 
 
+@jax_settings.for_call("diagnose")
 def diagnose(
     loss: Function, params: PyTree, data: PyTree = None, *, gtol: float = 1e-3
 ) -> Diagnosis:
@@ -62,7 +63,6 @@ def diagnose(
         data: As for `minimize`.
         gtol: A gradient with a larger norm than this makes the point a slope.
     """
-    refuse_transformations("diagnose")
     gtol = non_negative("gtol", gtol)
     with jax.enable_x64(True):
         landscape = Landscape(loss, params, data)

@@ -1,19 +1,19 @@
 """`check_grad`: compares `jax.grad` with a hand-derived gradient, or with finite differences."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gdjax._differences import estimate_slope
+from gdjax._problem import jax_settings
 from gdjax._problem.landscape import Landscape
 from gdjax._problem.options import function
-from gdjax._problem.traced import refuse_transformations
 from gdjax._table import Printable, Table
 from gdjax._types import Function, PyTree
 
-_STEPS = 10.0 ** np.arange(-2, -14, -1.5)
 # A larger leaf is checked along this many random directions, which cover every entry between them.
 _PROBES_PER_LEAF = 32
 
@@ -50,14 +50,17 @@ class _Comparison(NamedTuple):
 
     @property
     def excess(self) -> np.ndarray:
-        """Above 1 where the two differ."""
-        size = np.maximum(np.abs(self.automatic), np.abs(self.other))
-        allowed = self.tolerance * size + self.noise + np.finfo(float).tiny
-        return np.nan_to_num(
-            np.abs(self.automatic - self.other) / allowed, nan=np.inf, posinf=np.inf
-        )
+        return _excess(self.automatic, self.other, self.noise, tolerance=self.tolerance)
 
 
+def _excess(automatic: Any, other: Any, noise: Any, *, tolerance: float) -> np.ndarray:
+    """Above 1 where the two differ."""
+    allowed = tolerance * np.maximum(np.abs(automatic), np.abs(other)) + noise
+    excess = np.abs(automatic - other) / (allowed + np.finfo(float).tiny)
+    return np.nan_to_num(excess, nan=np.inf, posinf=np.inf)
+
+
+@jax_settings.for_call("check_grad")
 def check_grad(
     loss: Function, params: PyTree, data: PyTree = None, *, against: Function | None = None
 ) -> GradientReport:
@@ -74,7 +77,6 @@ def check_grad(
         against: A hand-derived gradient, called like the loss, that returns a pytree like
             `params`. Without one, `jax.grad` is compared with finite differences.
     """
-    refuse_transformations("check_grad")
     if against is not None:
         function("against", against)
     with jax.enable_x64(True), np.errstate(all="ignore"):
@@ -106,13 +108,37 @@ def _by_hand(landscape: Landscape, gradient: np.ndarray, against: Function) -> _
             )
     units = [float(jnp.finfo(x.dtype).eps) for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact)]
     precision = max([landscape.precision, *units])
-    # At a minimum the gradient is all rounding. See what a nudge of that size does to it.
-    scale = np.maximum(np.abs(landscape.point), 1) * _signs(len(gradient))
-    nudged = [landscape.gradient(landscape.point + k * 100 * precision * scale) for k in (1, 2)]
-    change = np.nan_to_num(np.abs(nudged[1] - nudged[0]))
-    noise = change + change.mean() + 100 * precision * np.abs(gradient).max()
     by_hand = landscape.flatten([leaf.conj() for leaf in leaves])
-    return _Comparison(np.arange(len(gradient)), gradient, by_hand, noise, _tolerance(precision))
+    noise = _rounding(landscape, landscape.point, precision)
+    comparison = _Comparison(np.arange(len(noise)), gradient, by_hand, noise, _tolerance(precision))
+    excess = comparison.excess
+    for entry in np.argsort(-excess)[: np.sum(excess > 1)]:
+        noise[entry] += 100 * precision * _size_nearby(landscape, entry)
+        if (
+            _excess(gradient[entry], by_hand[entry], noise[entry], tolerance=comparison.tolerance)
+            > 1
+        ):
+            return comparison._replace(focus=int(entry))
+    return comparison
+
+
+def _rounding(landscape: Landscape, point: np.ndarray, precision: float) -> np.ndarray:
+    """What rounding the parameters does to each entry of the gradient. At a minimum it is all."""
+    nudges = 8 * precision * point * _signs(4 * len(point)).reshape(4, -1)
+    gradients = [landscape.gradient(point + nudge) for nudge in nudges]
+    return np.nan_to_num(
+        np.ptp(gradients, axis=0) + np.abs(gradients[0] - landscape.gradient(point))
+    )
+
+
+def _size_nearby(landscape: Landscape, entry: int) -> float:
+    """An entry of the gradient may be a sum whose terms cancel. A step aside shows their size."""
+    point, value = landscape.point.copy(), landscape.value(landscape.point)
+    for step in 10.0 ** -np.arange(20) * max(1, abs(point[entry])):
+        point[entry] = landscape.point[entry] + step
+        if abs(landscape.value(point) - value) <= abs(value):
+            break
+    return float(np.nan_to_num(abs(landscape.gradient(point)[entry])))
 
 
 def _by_differences(landscape: Landscape) -> GradientReport:
@@ -120,41 +146,28 @@ def _by_differences(landscape: Landscape) -> GradientReport:
     if not kinked:
         return _report(landscape, comparison, "finite differences")
     # On a kink, as ReLU has at zero, there is no one gradient to find.
-    offset = np.random.default_rng(0).uniform(-1e-3, 1e-3, len(landscape.point))
+    scale = np.where(landscape.point == 0, 1, np.minimum(np.abs(landscape.point), 1))
+    offset = np.random.default_rng(0).uniform(-1e-3, 1e-3, len(scale)) * scale
     comparison, _ = _differences(landscape, landscape.point + offset)
     return _report(landscape, comparison, "finite differences (taken just beside a kink)")
 
 
 def _differences(landscape: Landscape, point: np.ndarray) -> tuple[_Comparison, bool]:
     """Also says whether the worst difference comes with a kink."""
-    gradient, value, precision = (
-        landscape.gradient(point),
-        landscape.value(point),
-        landscape.precision,
-    )
+    gradient, precision = landscape.gradient(point), landscape.precision
     signs, tolerance = _signs(len(point)), _tolerance(precision)
+    rounding = _rounding(landscape, point, precision)
 
     def probe(entries: np.ndarray) -> tuple[float, float, float, float]:
         direction = np.zeros_like(point)
         direction[entries] = signs[entries] if len(entries) > 1 else 1
-        best, previous = (np.nan, np.inf, 0.0), np.nan
-        # The best step is the one that agrees most closely with the one before.
-        for step in _STEPS * max(1, np.abs(point[entries]).max()):
-            up, down = (landscape.value(point + side * step * direction) for side in (1, -1))
-            slope = (up - down) / (2 * step)
-            rounding = 4 * precision * max(abs(up), abs(down)) / step
-            doubt = abs(slope - previous) + rounding
-            if doubt < best[1]:
-                best = slope, doubt, abs(up + down - 2 * value) / step
-            if best[1] < rounding or best[1] < 0.01 * tolerance * abs(slope):
-                break
-            previous = slope
-        return gradient @ direction, *best
+        automatic = gradient @ direction
+        found = estimate_slope(landscape.value, point, direction, automatic, precision, tolerance)
+        return automatic, found.slope, found.error + rounding @ np.abs(direction), found.bend
 
     def compare(groups: list[np.ndarray]) -> tuple[_Comparison, np.ndarray]:
-        automatic, slope, doubt, bend = np.array([probe(entries) for entries in groups]).T
+        automatic, slope, noise, bend = np.array([probe(entries) for entries in groups]).T
         firsts = np.array([entries[0] for entries in groups])
-        noise = 4 * doubt + 100 * precision * np.abs(gradient).max()
         return _Comparison(firsts, automatic, slope, noise, tolerance), bend
 
     groups = [group for entries in landscape.leaf_ranges for group in _cut(np.array(entries))]
@@ -194,7 +207,8 @@ def _report(landscape: Landscape, comparison: _Comparison, name: str) -> Gradien
         f"{other[worst]:.6g}, a relative error of {error:.1e}."
     )
     factor = other[worst] / automatic[worst]
-    if factor and comparison._replace(automatic=factor * automatic).excess.max() <= 10:
+    is_factor = factor and abs(factor - 1) > 1e-3
+    if is_factor and comparison._replace(automatic=factor * automatic).excess.max() <= 10:
         if np.isclose(factor, -1):
             message += " They differ only in sign."
         else:
@@ -216,4 +230,4 @@ def _signs(size: int) -> np.ndarray:
 
 
 def _tolerance(precision: float) -> float:
-    return max(1e-6, 1000 * precision)
+    return max(1e-5, 1000 * precision)

@@ -10,15 +10,16 @@ from gdjax._advice import advice
 from gdjax._engine.driver import Pauses, solve
 from gdjax._engine.job import Job
 from gdjax._engine.verdict import conclude
+from gdjax._problem import jax_settings
 from gdjax._problem.grid import single_run
 from gdjax._problem.options import check_options, flag, function, scalar
 from gdjax._problem.problem import build_problems
-from gdjax._problem.traced import refuse_transformations
 from gdjax._result import DivergedError, Result
 from gdjax._status import Status, Stop
 from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
 
 
+@jax_settings.for_call("minimize")
 def minimize(
     loss: Function,
     params: PyTree,
@@ -86,7 +87,6 @@ def minimize(
         DivergedError: The run diverged.
         Interrupted: Ctrl-C was pressed. Like `DivergedError`, it has the work so far as `.result`.
     """
-    refuse_transformations("minimize")
     options = check_options(locals())
     throw = flag("throw", throw)
     if callback is not None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import textwrap
 from typing import Any
 
 import jax
@@ -93,6 +94,8 @@ class Outcome:
     history: dict[str, np.ndarray]
     trajectory: Leaves | None
     chosen_rates: np.ndarray | None  # by "auto"
+    errors: dict[int, str]  # that runs' own code raised
+    uphill: list[str]  # the arrays that the optimizer moves the wrong way
     earlier: Any
 
     def chosen_rate(self, run: int) -> float | None:
@@ -120,25 +123,37 @@ class Outcome:
         )
 
     def _message(self, run: int) -> str:
-        stop, start, end = Stop(self.stop[run]), self.history["loss"][0, run], self.end_loss[run]
-        steps = count(self.steps[run], "step")
-        message = stop.template.format(steps=steps, loss=self.loss[run], start=start, end=end)
+        stop, steps = Stop(self.stop[run]), count(self.steps[run], "step")
+        losses, end = self.history["loss"][: self.epochs[run] + 1, run], self.end_loss[run]
+        has_failed = stop in (Stop.NOT_FINITE, Stop.BAD_START) or np.isnan(end)
+        if has_failed and run in self.errors:
+            return f"Diverged after {steps}, when its code raised {self.errors[run]}"
+        low = np.fmin.reduce(losses) if stop == Stop.BLEW_UP else None
+        message = stop.template.format(steps=steps, loss=self.loss[run], low=low, end=end)
+        remark = self._remark(run, stop, losses[0], end)
+        return f"{message}; {remark}." if remark else f"{message}."
+
+    def _remark(self, run: int, stop: Stop, start: float, end: float) -> str | None:
+        if self.uphill:
+            return (
+                f"the optimizer moves {textwrap.shorten(', '.join(self.uphill), 200)} uphill. "
+                "optax.masked does so to the arrays that it leaves out: freeze them with "
+                "optax.set_to_zero in optax.partition. A chain must end in a negative scale, such "
+                "as optax.scale_by_learning_rate"
+            )
         searched = self.chosen_rates is not None and stop != Stop.RUNNING and self.steps[run]
-        if searched and not self.loss[run] < start:
-            message += (
-                "; no learning rate that 'auto' tried lowered the loss, so either the start is a "
+        if searched and not min(self.loss[run], end) < start:
+            return (
+                "no learning rate that 'auto' tried lowered the loss, so either the start is a "
                 "minimum or the gradient is wrong (see gd.check_grad)"
             )
-        elif stop == Stop.CONVERGED and not self.steps[run]:
-            message += (
-                "; if the start is no minimum, the loss may be flat there, as it is behind a "
-                "comparison, argmax or rounding"
-            )
-        elif stop.status != Status.diverged and end - start > 1e-5 * abs(start):
-            message += (
-                f"; the loss ended above its start of {start:.6g}, so try a lower learning_rate"
-            )
-        return message + "."
+        if stop in (Stop.NOT_FINITE, Stop.BLEW_UP):
+            return "lower learning_rate, or standardise the features"
+        if stop == Stop.CONVERGED and not self.steps[run]:
+            return "if the start is no minimum, the loss may be flat there, as a ReLU is below zero"
+        if end - start > 1e-5 * abs(start):
+            return f"the loss ended above its start of {start:.6g}, so try a lower learning_rate"
+        return None
 
 
 def to_jax(leaves: Leaves) -> Leaves:

@@ -7,8 +7,8 @@ from typing import Any, overload
 import numpy as np
 
 from gdjax._problem.grid import Axis, Grid, Unset
-from gdjax._problem.optimizer import is_ready
 from gdjax._problem.params import is_number
+from gdjax._problem.protocol import is_ready
 from gdjax._result import DivergedError, Outcome, Result, picklable, to_jax
 from gdjax._status import Status, Stop
 from gdjax._table import Printable, Table, count, show

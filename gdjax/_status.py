@@ -38,8 +38,6 @@ class Stop(enum.IntEnum):
         return _MEANINGS[self][1]
 
 
-_LOWER_THE_RATE = "lower learning_rate, or standardise the features"
-
 _MEANINGS = {
     Stop.RUNNING: (Status.interrupted, "Interrupted after {steps}, at a loss of {loss:.6g}"),
     Stop.COMPLETED: (Status.completed, "Completed {steps} with a loss of {loss:.6g}"),
@@ -58,13 +56,12 @@ _MEANINGS = {
     Stop.CALLBACK: (Status.early_stopped, "Stopped by the callback after {steps}"),
     Stop.NOT_FINITE: (
         Status.diverged,
-        "Diverged after {steps}, when the loss or the parameters stopped being finite: "
-        + _LOWER_THE_RATE,
+        "Diverged after {steps}, when the loss or the parameters stopped being finite",
     ),
     Stop.BAD_START: (Status.diverged, "The loss is not finite at the start: choose another start"),
     Stop.BLEW_UP: (
         Status.diverged,
-        "Diverged: the loss grew from {start:.3g} to {end:.3g} in {steps}; " + _LOWER_THE_RATE,
+        "Diverged within {steps}: the loss grew from {low:.3g} to {end:.3g}",
     ),
     Stop.PRUNED: (Status.pruned, "Pruned after {steps}, as it had fallen behind the other runs"),
 }

@@ -9,10 +9,10 @@ import optax
 
 from gdjax._engine import prune as pruning
 from gdjax._engine.driver import Pauses, solve
-from gdjax._problem.grid import Grid, expand, families
+from gdjax._problem import jax_settings
+from gdjax._problem.grid import Grid, differ_only_in_seed, expand, families
 from gdjax._problem.options import Options, check_options, flag
 from gdjax._problem.problem import build_problems
-from gdjax._problem.traced import refuse_transformations
 from gdjax._runs import Sweep
 from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
 
@@ -20,6 +20,7 @@ from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
 _REPACKS = (1 / 64, 1 / 16, 1 / 4, 1 / 2)
 
 
+@jax_settings.for_call("sweep")
 def sweep(
     loss: Function,
     params: PyTree,
@@ -87,13 +88,14 @@ def sweep(
     Raises:
         Interrupted: Ctrl-C was pressed. Its `.result` is the sweep so far.
     """
-    refuse_transformations("sweep")
     options = check_options(locals())
     runs = expand(grid, options)
     incomparable = _why_incomparable(runs, options)
     if flag("prune", prune) and incomparable:
         raise ValueError(f"prune=True needs runs that can be compared, but {incomparable}")
     problems = build_problems(options, runs)
+    if not any(problem.model.draws_from_seed for problem in problems):
+        _refuse_idle_seeds(runs)
     pauses = Pauses(_REPACKS)
     if prune:
         action = functools.partial(pruning.prune, families=families(runs))
@@ -104,6 +106,16 @@ def sweep(
         error.result = result
         raise error
     return result
+
+
+def _refuse_idle_seeds(grid: Grid) -> None:
+    if differ_only_in_seed(grid):
+        raise ValueError(
+            f"The grid varies seed ({grid['seed'].values!r:.40}), but these runs would be "
+            "identical: a seed decides only the order of shuffled mini-batches and the key of a "
+            "loss that draws from one. To vary the start, give a grid of starts: "
+            "grid={'params': [init(jax.random.key(seed)) for seed in range(5)]}."
+        )
 
 
 def _why_incomparable(grid: Grid, options: Options) -> str | None:

@@ -7,6 +7,7 @@ import pytest
 from support import DATA, HELD_OUT, START, assert_same_run, fit, linear_loss, parabola, sweep
 
 import gdjax as gd
+from gdjax._engine import job, search
 
 RATES = {"learning_rate": np.logspace(-5, 0, 64)}
 
@@ -97,3 +98,26 @@ def test_the_error_gives_the_stable_limit():
     assert fit(learning_rate=0.99 * limit, batch_size=None, epochs=500).status == "completed"
     with pytest.raises(gd.DivergedError, match=f"below {limit:.5g}"):
         fit(learning_rate=1.01 * limit, batch_size=None, epochs=500)
+
+
+@pytest.mark.parametrize("period", [4, 32])
+def test_auto_waits_for_an_optimizer_that_gathers_gradients(period):
+    options = {"batch_size": None, "steps": 40 * period}
+    run = fit(
+        optimizer=lambda r: optax.MultiSteps(optax.sgd(r), period), learning_rate="auto", **options
+    )
+    assert run.loss == pytest.approx(fit(learning_rate=0.5, **options).loss, rel=1e-3)
+
+
+def test_trials_too_large_to_keep_take_turns_and_choose_alike(monkeypatch, x64):
+    options = {"learning_rate": "auto", "optimizer": optax.adam, "epochs": 30, "trajectory": True}
+    expected, sizes, begin = fit(**options), [], job.Job.__init__
+
+    def counting(self, problem, *arguments):
+        sizes.append(len(problem.members))
+        begin(self, problem, *arguments)
+
+    monkeypatch.setattr(job.Job, "__init__", counting)
+    monkeypatch.setattr(search, "_TRIAL_BYTES", 250)  # A run has 4 weights and 8 moments.
+    assert_same_run(fit(**options), expected)
+    assert max(sizes) == 2

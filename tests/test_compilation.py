@@ -268,12 +268,29 @@ def test_the_cache_keeps_no_function_or_data():
     assert [reference() for reference in references] == [None, None]
 
 
-def test_fresh_lambdas_leave_nothing_behind():
+def test_fresh_lambdas_leave_nothing_behind(traces):
+    one = np.ones(())  # A loss that reads an array is traced at every call.
+
     def objects_after(calls):
         for _ in range(calls):
-            fit(DATA, lambda *arguments: linear_loss(*arguments), epochs=1)
+            traces.clear()
+            fit(DATA, lambda *arguments: one * linear_loss(*arguments), epochs=1)
+            assert traces
         gc.collect()
         return len(gc.get_objects())
 
     before = objects_after(10)
     assert objects_after(200) - before < 200
+
+
+def test_a_kept_error_keeps_no_old_value_of_an_array():
+    array = np.ones(3)
+
+    def loss(x):
+        return jnp.sum(x * array)
+
+    with pytest.raises(ZeroDivisionError) as kept:
+        one_step(loss, callback=lambda result: 1 / 0)
+    array[:] = 5
+    assert one_step(loss) == -15
+    assert kept.value.result.params == -3

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
+import pyarrow as pa
 import pytest
 import scipy.sparse
 from support import DATA, HELD_OUT, START, assert_same_run, fit, linear_loss, sweep
@@ -41,6 +42,8 @@ def with_value(array, index, value):
     [
         (FRAME, pd.Series(y, index=range(100, 150))),
         (FRAME.convert_dtypes(), y.astype(object)),
+        (FRAME.convert_dtypes(dtype_backend="pyarrow"), pd.Series(y, dtype="Float64")),
+        (pa.Table.from_pandas(FRAME), pa.chunked_array([y])),
         (FRAME.astype({"b": "Float64"}), np.ma.masked_array(y)),
         (X.tolist(), y.tolist()),
         (list(map(tuple, X)), y.astype(">f8")),
@@ -73,6 +76,9 @@ def test_validation_columns_are_matched_by_name():
     held = pd.DataFrame(HELD_OUT[0], columns=FRAME.columns)
     run = fit((FRAME, y), validation_data=(held[["c", "a", "b"]], HELD_OUT[1]))
     assert_same_run(run, fit(validation_data=HELD_OUT))
+    table = pa.Table.from_pandas(held[["c", "a", "b"]])
+    for features in (FRAME, pa.Table.from_pandas(FRAME)):
+        assert_same_run(fit((features, y), validation_data=(table, HELD_OUT[1])), run)
     with pytest.raises(ValueError, match=r"lacks \['c'\] and adds \['d'\]"):
         fit((FRAME, y), validation_data=(held.rename(columns={"c": "d"}), HELD_OUT[1]))
 
@@ -92,6 +98,7 @@ def test_validation_columns_are_matched_by_name():
         ((with_value(X, (41, 2), np.nan), y), r"data\[0\], column 2 holds nan in row 41"),
         ((X, with_value(y, 49, np.inf)), r"data\[1\] holds inf in row 49"),
         ((FRAME.convert_dtypes().mask(X[7, 1] == FRAME), y), "column 'b' holds nan in row 7"),
+        ((pa.table({"a": y, "b": [None, *y[1:]], "c": y}), y), "column 'b' holds nan in row 0"),
         ((X, np.ma.masked_equal(y, y[3])), "nan in row 3"),
         ((X, [*y[:-1], None]), "nan in row 49"),
         ([X, y], "A tuple such as"),
@@ -199,6 +206,8 @@ ACCIDENTS = {
         lambda p, X, y: optax.losses.sigmoid_binary_cross_entropy(predict(p, X), y).mean(),
         y[:, None] > 0,
     ),
+    "row of predictions": (lambda p, X, y: jnp.mean((p["w"][None] @ X.T - y) ** 2), y[:, None]),
+    "reshaped row": (lambda p, X, y: jnp.mean((predict(p, X)[None] - y) ** 2), y[:, None]),
     "sliced": (lambda p, X, y: jnp.mean((predict(p, X) - X[:, -1:]) ** 2), y),
 }
 
@@ -206,7 +215,7 @@ ACCIDENTS = {
 @each_verb
 @pytest.mark.parametrize(("loss", "target"), ACCIDENTS.values(), ids=ACCIDENTS)
 def test_accidental_broadcast_is_refused(call, loss, target):
-    with pytest.raises(ValueError, match=r"\((8|50), 1\).*\((8|50),\).*b\[None, :\]"):
+    with pytest.raises(ValueError, match=r"\((8|50), 1\).*\((8,|50,|1, 8|1, 50)\).*b\[None, :\]"):
         call(loss, (X, target))
 
 
@@ -215,8 +224,20 @@ def test_accidental_broadcast_is_found_in_sgd_captured_data_and_metrics():
         fit((X, y[:, None]), squares, batch_size=1)
     with pytest.raises(ValueError, match=r"\(50, 1\)"):
         fit(None, lambda p: squares(p, X, y[:, None]), batch_size=None)
+    for target in (y, jnp.asarray(y)):
+        for wrap in (lambda f: f, jax.jit):
+            with pytest.raises(ValueError, match=r"\(50, 1\)"):
+                fit(None, wrap(lambda p, y=target: squares(p, X, y[:, None])), batch_size=None)
     with pytest.raises(ValueError, match=r"metrics\['m'\]"):
         fit(metrics={"m": lambda p, X, y: squares(p, X, y[:, None])})
+
+
+def squared_distances(A, B):
+    return (A**2).sum(1, keepdims=True) + (B**2).sum(1) - 2 * A @ B.T
+
+
+def cosines(A, B):
+    return A @ B.T / (jnp.linalg.norm(A, axis=1, keepdims=True) * jnp.linalg.norm(B, axis=1))
 
 
 MEANT = {
@@ -229,6 +250,16 @@ MEANT = {
         jax.vmap(lambda u: u - y)(a) + jax.vmap(lambda u: jax.vmap(lambda v: u * v)(y))(a)
     ),
     "layer as wide as the batch": lambda a, y: a[:, None] * jnp.arange(8.0) + jnp.ones(8),
+    "transposed": lambda a, y: (a[:, None] + 1) - (y[:, None] + 1).T,
+    "inside a call": lambda a, y: (
+        jnp.logaddexp(y[:, None], a[None]) + jnp.where(y[:, None] > 0, a[None], 0)
+    ),
+    "squared distances": lambda a, y: squared_distances(
+        jnp.stack([a, y], 1), jnp.stack([y, y**2], 1)
+    ),
+    "cosines": lambda a, y: cosines(jnp.stack([a, y], 1), jnp.stack([y, y**2], 1)),
+    "row and column biases": lambda a, y: a[:, None] + 2 * y - jnp.outer(y, y),
+    "kernel": lambda a, y: jnp.exp(-((a[:, None] - 2 * y) ** 2)) + jnp.eye(len(y)),
     "row scaling": lambda a, y: jax.nn.softmax(a[:, None] * y[None]) * a[:, None] + y,
 }
 
@@ -244,6 +275,46 @@ def test_meant_pairs_run(pairs):
     assert run.loss == pytest.approx(float(loss(start, *map(jnp.asarray, data))), rel=1e-5)
 
 
+@pytest.mark.parametrize("pairs", ["pairs", "column and row", "inside a call", "squared distances"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_meant_pairs_run_on_captured_numpy_arrays(pairs, order):
+    def loss(params):
+        return jnp.mean(MEANT[pairs](*(predict(params, jnp.asarray(X)), y)[::order]) ** 2)
+
+    assert fit(None, loss, batch_size=None, steps=0).status == "completed"
+
+
 @pytest.mark.parametrize("spare", [np.ones(50), np.ones((50, 0))])
 def test_the_loss_may_ignore_some_data(spare):
     assert_same_run(fit((*DATA, spare), lambda p, X, y, _: linear_loss(p, X, y)), fit(), 1e-5)
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_row_and_column_biases_fit_a_square_matrix(is_captured):
+    matrix = y[:6, None] + X[:6, 0]
+
+    def loss(p, matrix=matrix):
+        return jnp.mean((p["row"][:, None] + p["column"] - matrix) ** 2)
+
+    start, data = {"row": np.zeros(6), "column": np.zeros(6)}, None if is_captured else matrix
+    assert gd.minimize(loss, start, data, learning_rate=1, steps=50).loss < 1e-10
+
+
+@pytest.mark.parametrize("dtype", ["Float64", "Int64", "boolean", "float64[pyarrow]"])
+def test_nullable_columns_are_not_read_as_objects(dtype, monkeypatch):
+    frame = (FRAME > 0).astype(float)
+    expected = fit((frame, y))
+    monkeypatch.delattr("gdjax._problem.columns._from_objects")
+    assert_same_run(fit((frame.astype(dtype), y)), expected, 1e-6)
+    with pytest.raises(ValueError, match="column 'a' holds nan in row 0"):
+        fit((frame.astype(dtype).shift(), y))
+
+
+def test_big_endian_parameters():
+    start = {"w": np.zeros(3, ">f8"), "b": np.zeros((), ">f4"), "n": np.ones(1, ">i4")}
+    run = fit(loss=lambda p, X, y: linear_loss(p, X, y) * jnp.asarray(p["n"])[0], params=start)
+    assert run.loss == pytest.approx(fit().loss)
+    runs = gd.sweep(
+        jnp.square, None, grid={"params": np.ones(2, ">f8")}, learning_rate=0.25, steps=1
+    )
+    assert runs.params.tolist() == [0.5, 0.5]

@@ -1,3 +1,4 @@
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -108,3 +109,93 @@ def test_complex_and_float32_losses():
 def test_against_must_match_the_parameters():
     with pytest.raises(ValueError, match=r"shape \(3,\) for params\['w'\]"):
         gd.check_grad(linear_loss, POINT, DATA, against=lambda p, X, y: {"w": X, "b": 0})
+
+
+def in_float32(change=lambda g: g):
+    def against(*arguments):
+        params, X, y = jax.tree.map(lambda x: np.asarray(x, np.float32), arguments)
+        errors = X @ params["w"] + params["b"] - y
+        return change({"w": X.T @ errors / len(y), "b": errors.mean()})
+
+    return against
+
+
+@pytest.mark.parametrize("w", [0, 1e-5, 0.3, 1])
+@pytest.mark.parametrize("slope", [0, 1])
+def test_each_entry_is_judged_on_its_own_scale(w, slope):
+    X = 1e5 + 100 * DATA[0][:, :1]
+    point, data = {"w": np.array([float(w)]), "b": 3.0}, (X, slope * X[:, 0] + DATA[1])
+    assert gd.check_grad(linear_loss, point, data, against=in_float32())
+    flipped = in_float32(lambda g: g | {"b": -g["b"]})
+    report = gd.check_grad(linear_loss, point, data, against=flipped)
+    assert not report
+    assert "params['b']" in report.message
+
+
+def test_float32_passes_where_the_gradient_is_all_rounding():
+    X, y = regression(5000)
+    *w, b = np.linalg.lstsq(np.column_stack([X, np.ones(5000)]), y)[0]
+    assert gd.check_grad(linear_loss, {"w": np.array(w), "b": b}, (X, y), against=in_float32())
+    zero = {"w": np.zeros(3), "b": 0.0}
+    assert gd.check_grad(linear_loss, zero, (X, np.sort(y - y.mean())), against=in_float32())
+
+
+def peak(centre, width):
+    return lambda x: jnp.exp(-(((x - centre) / width) ** 2))
+
+
+def solved(iterate):
+    """The cube root by an iteration that stops at 1e-7, with the exact derivative."""
+    root = jax.custom_jvp(iterate)
+    root.defjvps(lambda t, x, a: t / (3 * x**2))
+    return lambda a: (root(a) - 3) ** 2 + a / 10
+
+
+def by_bisection(a):
+    def halve(ends):
+        middle = ends.mean()
+        return ends.at[(middle**3 > a).astype(int)].set(middle)
+
+    return jax.lax.while_loop(lambda e: e[1] - e[0] > 1e-7, halve, jnp.array([0.0, 3.0])).mean()
+
+
+def by_relaxation(a):
+    return jax.lax.while_loop(lambda x: abs(x**3 - a) > 1e-7, lambda x: x - (x**3 - a) / 50, 1.0)
+
+
+def pendulum(gravity):
+    term = diffrax.ODETerm(lambda t, y, _: jnp.stack([y[1], -gravity * jnp.sin(y[0])]))
+    controller = diffrax.PIDController(rtol=1e-7, atol=1e-7)
+    start = jnp.array([1.0, 0.0])
+    solution = diffrax.diffeqsolve(
+        term, diffrax.Tsit5(), 0, 5, None, start, stepsize_controller=controller
+    )
+    return jnp.sum(solution.ys[0, 0] ** 2)
+
+
+AWKWARD = {
+    "narrow peak": (peak(4e-7, 1e-7), 4.5e-7),
+    "narrow peak on a slope": (lambda x: peak(4e-7, 1e-7)(x) + 1e5 * x, 4.5e-7),
+    "narrow peak near zero": (peak(1e-12, 1e-12), 0.0),
+    "distant peak": (peak(656300, 1), 656300.5),
+    "log": (jnp.log, 1e-12),
+    "fast wave": (lambda x: jnp.sin(1e6 * x), 0.3),
+    "bisection": (solved(by_bisection), 2.0),
+    "relaxation": (solved(by_relaxation), 2.0),
+    "adaptive steps": (pendulum, 9.8),
+}
+
+
+@pytest.mark.parametrize(("loss", "point"), AWKWARD.values(), ids=AWKWARD)
+def test_the_step_and_the_tolerance_suit_the_loss(loss, point):
+    assert gd.check_grad(loss, point)
+    steeper = jax.custom_jvp(lambda x: x)
+    steeper.defjvps(lambda t, *_: 1.03 * t)
+    report = gd.check_grad(lambda x: loss(steeper(x)), point)
+    assert not report
+    assert report.max_error == pytest.approx(0.03 / 1.03, rel=0.05)
+
+
+def test_a_small_error_and_a_lost_gradient_still_fail():
+    assert not gd.check_grad(spoiled(lambda g: g | {"b": 1.001 * g["b"]}), POINT, DATA)
+    assert not gd.check_grad(lambda x: peak(4e-7, 1e-7)(jax.lax.stop_gradient(x)), 4.5e-7)

@@ -3,10 +3,13 @@
 import socket
 
 import h5py
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import assert_same_run, fit, output_of, own_threads, python, regression, sweep
 
+from gdjax._engine import job
 from gdjax._problem import placement, stream
 
 X, y = regression(1003)
@@ -75,13 +78,46 @@ def test_data_too_large_for_the_device_is_streamed(monkeypatch):
 
 
 def test_errors_in_a_stream_reach_the_user():
-    with pytest.raises(OSError, match="the disk is gone"):
-        fit((Rows(X, fails_after=30), y))
+    with pytest.raises(OSError, match="the disk is gone") as caught:
+        fit((Rows(X, fails_after=40), y), epochs=50)
+    assert_same_training(fit((X, y), epochs=50, resume=caught.value.result), fit((X, y), epochs=50))
     for value, message in ((np.nan, "column 1 holds nan in row 902"), (1e300, "does not fit")):
         bad = X.copy()
         bad[902, 1] = value
         with pytest.raises(ValueError, match=message):
             fit((Rows(bad), y))
+
+
+def test_a_block_is_read_once_however_short_the_chunks(monkeypatch):
+    def reads():
+        rows = Rows(X)
+        fit((rows, y), epochs=1)
+        return len(rows.reads)
+
+    usual = reads()
+    monkeypatch.setattr(job, "CHUNK_SECONDS", 0)
+    assert reads() == usual
+
+
+@pytest.mark.parametrize("skipped", [0, 2**13])
+def test_chunked_hdf5_is_read_in_slabs_where_rows_are_close(skipped, tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "_SKIPPED_ELEMENTS", skipped)
+    indices, read = [], h5py.Dataset.__getitem__
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda x, i: indices.append(i) or read(x, i))
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        features = file.create_dataset("X", data=X, chunks=(64, 1))
+        assert_same_training(fit((features, y), epochs=1), fit((X, y), epochs=1))
+    assert all(isinstance(index, slice) for index in indices) == bool(skipped)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128, np.int64])
+def test_streaming_keeps_64_bits_inside_a_context(dtype):
+    def loss(p, x):
+        return jnp.mean(jnp.abs(x - 2**40 - p) ** 2)
+
+    values = (2**40 + np.arange(100).reshape(50, 2)).astype(dtype)
+    with jax.enable_x64(True):
+        assert_same_run(fit(Rows(values), loss, 0.0), fit(values, loss, 0.0), 1e-12)
 
 
 COMPARE = """

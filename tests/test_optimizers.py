@@ -54,6 +54,11 @@ OPTIMIZERS = FOUND | {
     ),
     "concrete peak": lambda peak: optax.adam(optax.warmup_cosine_decay_schedule(0, peak, 3, 20)),
     "inject_hyperparams": optax.inject_hyperparams(optax.adam),
+    "monitor": lambda rate: optax.chain(optax.monitor({"norm": optax.tree.norm}), optax.adam(rate)),
+    "sam in a partition": lambda rate: optax.partition(
+        {0: contrib.sam(optax.sgd(rate), optax.sgd(0.01)), 1: optax.adam(rate)}, {"w": 0, "b": 1}
+    ),
+    "flatten": lambda rate: optax.flatten(optax.adam(rate)),
     "partition": lambda rate: optax.partition(
         {0: optax.adam(rate), 1: optax.set_to_zero()}, {"w": 0, "b": 1}
     ),

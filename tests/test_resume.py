@@ -1,11 +1,14 @@
 """`resume` and `checkpoint`."""
 
 import functools
+import os
 import pickle
 import shutil
 import time
+from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -23,7 +26,8 @@ from support import (
 )
 
 import gdjax as gd
-from gdjax._engine import checkpoint, tile
+from gdjax._engine import checkpoint, search, tile
+from gdjax._problem import placement
 
 
 def noisy_loss(params, X, y, key=None):
@@ -203,3 +207,129 @@ def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "FORMAT", 0)
     with pytest.raises(ValueError, match="Upgrade"):
         fit(checkpoint=tmp_path)
+
+
+def test_resuming_after_ctrl_c_in_the_search(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tile.Runner, "advance", interrupt)
+        with pytest.raises(gd.Interrupted) as caught:
+            fit(learning_rate="auto")
+    partial = caught.value.result
+    assert partial.settings == {"learning_rate": "auto"}
+    assert_same_run(fit(learning_rate="auto", resume=partial), fit(learning_rate="auto"))
+
+
+def test_an_auto_checkpoint_goes_on_at_its_rate(tmp_path, monkeypatch):
+    rate = fit(learning_rate="auto", checkpoint=tmp_path / "run").settings["learning_rate"]
+    seeds = functools.partial(
+        sweep, {"seed": range(4)}, learning_rate="auto", checkpoint=tmp_path / "sweep"
+    )
+    rates = seeds().table()["learning_rate"]
+    monkeypatch.delattr(search, "_Trials")
+    monkeypatch.setattr(placement, "cores", lambda: 1)
+    longer = fit(learning_rate="auto", epochs=90, checkpoint=tmp_path / "run")
+    assert_same_run(longer, fit(learning_rate=rate, epochs=90))
+    assert (seeds(epochs=9).table()["learning_rate"] == rates).all()
+    fit(checkpoint=tmp_path / "given")
+    with pytest.raises(ValueError, match="was given"):
+        fit(learning_rate="auto", checkpoint=tmp_path / "given")
+
+
+def test_a_checkpoint_moves_to_a_device_with_another_precision(tmp_path):
+    options = {"loss": lambda p, X, y: jax.jit(linear_loss)(p, X, y), "checkpoint": tmp_path}
+    fit(**options)
+    with jax.default_matmul_precision("highest"):
+        assert_same_run(fit(epochs=9, **options), fit(epochs=9), 1e-5)
+        with pytest.raises(ValueError, match="loss, optimizer"):
+            fit(epochs=9, project=None, optimizer=lambda r: optax.sgd(2 * r), **options)
+
+
+@pytest.mark.parametrize("name", ["layers=[64,64]", "[a]/run", "a*b?", "50%25 #1|é"])
+def test_any_folder_name_works(name, tmp_path):
+    fit(checkpoint=tmp_path / name)
+    with pytest.raises(ValueError, match="has done 35 steps"):
+        fit(epochs=1, checkpoint=tmp_path / name)
+    assert_same_run(fit(epochs=9, checkpoint=tmp_path / name), fit(epochs=9))
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/run", "s3://bucket", Path("gs://bucket/run")])
+def test_a_url_is_refused(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="local or mounted"):
+        fit(checkpoint=url)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_users_own_files_are_left_alone(tmp_path):
+    import orbax.checkpoint as orbax
+
+    for name in ("save-0/notes.txt", "save-9/notes.txt", "save-3", "save-4.orbax-checkpoint-tmp/x"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("mine")
+    orbax.PyTreeCheckpointer().save(tmp_path / "save-12", {"w": np.ones(3)})
+    own = contents(tmp_path)
+    fit(checkpoint=tmp_path)
+    assert_same_run(fit(epochs=9, checkpoint=tmp_path), fit(epochs=9))
+    assert own.items() <= contents(tmp_path).items()
+    assert len(list(tmp_path.iterdir())) == 6
+
+
+def test_a_save_is_on_disk_before_the_last_one_goes(tmp_path, monkeypatch):
+    fit(checkpoint=tmp_path)
+    (older,), synced, sync = tmp_path.iterdir(), set(), os.fsync
+
+    def watching(descriptor):
+        node = os.fstat(descriptor).st_ino
+        if older.exists() and (
+            node != tmp_path.stat().st_ino or len(list(tmp_path.glob("save-*"))) == 2
+        ):
+            synced.add(node)
+        sync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", watching)
+    fit(epochs=9, checkpoint=tmp_path)
+    assert not older.exists()
+    assert {path.stat().st_ino for path in (tmp_path, *tmp_path.rglob("*"))} <= synced
+
+
+def test_a_second_process_is_refused_and_disturbs_nothing(tmp_path):
+    code = """
+import sys, support
+try:
+    support.fit(checkpoint=sys.argv[1])
+except ValueError as error:
+    print(error)
+"""
+
+    def intrude(result):
+        if result.epochs == 2:
+            assert "in use" in output_of(python(code, tmp_path))
+            with pytest.raises(ValueError, match="in use"):
+                fit(checkpoint=tmp_path)
+
+    assert_same_run(fit(checkpoint=tmp_path, callback=intrude), fit())
+    assert_same_run(fit(epochs=9, checkpoint=tmp_path), fit(epochs=9))
+
+
+STORED = {
+    "bfloat16": {"params": {"w": jnp.zeros(3, jnp.bfloat16), "b": 0.0}, "optimizer": optax.adam},
+    "[brackets]": {
+        "optimizer": lambda rate: optax.apply_if_finite(optax.adam(rate), 3),
+        "learning_rate": "auto",
+    },
+}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_other_stored_saves_of_format_1_open(name, tmp_path):
+    shutil.unpack_archive(ROOT / "tests/checkpoints-format-1.zip", tmp_path)
+    call = functools.partial(fit, checkpoint=tmp_path / name, **STORED[name])
+    with pytest.raises(ValueError, match="has done 17 steps"):
+        call(steps=16)
+    stored, longer = call(steps=17), call(steps=70)
+    assert (longer.history["loss"][:3] == stored.history["loss"][:3]).all()
+    assert longer.loss < stored.loss < stored.history["loss"][0]
+    assert longer.params["w"].dtype == (jnp.bfloat16 if name == "bfloat16" else np.float32)

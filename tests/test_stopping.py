@@ -139,7 +139,7 @@ def test_noise_at_the_optimum_is_not_divergence(optimizer, scale, batch_size):
     X, y = DATA[0] * scale, DATA[1]
     *w, b = np.linalg.lstsq(np.column_stack([X, np.ones(50)]), y)[0]
     rates = np.logspace(-4, -0.7, 12) / (scale**2 if optimizer is optax.sgd else 1)
-    grid = {"learning_rate": rates, "seed": range(6)}
+    grid = {"learning_rate": rates, "seed": range(6 if batch_size else 1)}
     for epochs in (1, 2, 3, 5, 10, 40):
         runs = gd.sweep(
             linear_loss,

@@ -3,6 +3,7 @@
 import functools
 import pickle
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -46,8 +47,9 @@ def branching_ridge(params, X, y, l2=0.0):
 def test_each_run_equals_its_solo_run(options, in_turns, x64, monkeypatch):
     monkeypatch.setattr(sizing, "_takes_turns", lambda *_: in_turns)
     rates = [1e9, *np.logspace(-3, 1, 8)]
-    runs = sweep({"learning_rate": rates, "seed": [0, 7]}, **options)
-    assert [tuple(run.settings.values()) for run in runs] == [(r, s) for r in rates for s in (0, 7)]
+    seeds = [0] if "gtol" in options else [0, 7]
+    runs = sweep({"learning_rate": rates, "seed": seeds}, **options)
+    assert [tuple(run.settings.values()) for run in runs] == [(r, s) for r in rates for s in seeds]
     for run in runs:
         assert_same_run(run, fit(**run.settings, **options, throw=False), 1e-7, 1e-12)
     assert runs[0].status == "diverged" != runs.best.status
@@ -145,7 +147,7 @@ def test_finished_runs_cost_nothing(monkeypatch):
     monkeypatch.setattr(Runner, "advance", counting)
     rates = [1e-4, 50, 60, 70] * 16
     runs = sweep({"learning_rate": rates}, epochs=3000)
-    assert sum(lane_steps) < 0.3 * 64 * 21_000
+    assert 16 * 21_000 <= sum(lane_steps) < 0.3 * 64 * 21_000
     assert_same_run(runs[4], fit(learning_rate=1e-4, epochs=3000), 1e-3)
 
 
@@ -165,3 +167,76 @@ def test_table_printing_and_pickling():
     assert_same_run(pickle.loads(pickle.dumps(runs)).best, runs.best)
     assert_same_run(pickle.loads(pickle.dumps(runs.best)), runs.best)
     assert pickle.loads(pickle.dumps(gd.DivergedError("no", runs[0]))).result.steps == 35
+
+
+def bell(height, x, y, width=1.0):
+    return jnp.mean((height * jnp.exp(-((x / width) ** 2)) - y) ** 2)
+
+
+BELL = np.linspace(-3, 3, 30), 2 * np.exp(-((np.linspace(-3, 3, 30) / 2) ** 2))
+
+
+def sweep_bell(grid, **options):
+    options = {"validation_data": BELL, "learning_rate": 0.5, "steps": 200} | options
+    return gd.sweep(bell, 0, BELL, grid=grid, **options)
+
+
+@pytest.mark.parametrize(
+    "grid", [{"width": [1.0, 2.0, 3.0]}, {"width": [1, 2, 3]}, [{}, {"width": 2.0}, {"width": 3.0}]]
+)
+def test_a_scorer_with_no_default_gets_each_runs_keyword(grid):
+    def score(height, *data, width):
+        return bell(height, *data, width)
+
+    runs = sweep_bell(grid, validation_loss=score, metrics={"again": score})
+    assert runs.best is runs[1]
+    for run in runs:
+        assert [run.validation_loss, run.history["again"][-1]] == pytest.approx(
+            [run.loss] * 2, abs=1e-6
+        )
+
+
+def test_a_scorers_default_is_refused_unless_a_partial_fixed_it():
+    grid = {"width": [1.0, 2.0]}
+    for options in ({"validation_loss": bell}, {"metrics": {"m": jax.jit(bell)}}):
+        with pytest.raises(
+            ValueError, match=r"width=width\).*functools.partial\(bell, width=1.0\)"
+        ):
+            sweep_bell(grid, **options)
+    for run in sweep_bell(grid, validation_loss=jax.jit(functools.partial(bell, width=3.0))):
+        assert run.validation_loss == pytest.approx(float(bell(run.params, *BELL, 3.0)), rel=1e-4)
+
+
+def summed(params, X, y):
+    return 2 * len(y) * linear_loss(params, X, y)
+
+
+@pytest.mark.parametrize("held_out", [None, HELD_OUT])
+def test_runs_are_scored_alike_whatever_their_batch_size(held_out):
+    options = {"loss": summed, "epochs": 50, "validation_data": held_out}
+    grid = [{"batch_size": 2, "learning_rate": rate} for rate in np.linspace(5e-4, 6e-4, 30)]
+    grid.append({"batch_size": 100, "learning_rate": 2e-3})
+    for prune in (False, True):
+        runs = sweep(grid, batch_size=None, prune=prune, **options)
+        assert runs.best is runs[-1]
+        for run in runs[::10]:
+            assert run.loss == pytest.approx(float(summed(run.params, *DATA)), rel=1e-4)
+    again = fit(**runs[0].settings, **options, resume=runs[0])
+    assert_close(again.params, fit(**runs[0].settings, **options).params)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": None},
+        {"shuffle": False},
+        {"batch_size": 50, "loss": lambda p, X, y, key: linear_loss(p, X, y)},
+    ],
+)
+def test_seeds_that_change_nothing_are_refused(options):
+    with pytest.raises(ValueError, match=r"identical.*grid of starts"):
+        sweep({"seed": range(3), "learning_rate": [0.1, 0.2]}, **options)
+    labelled = [
+        {"seed": seed, "params": {"w": np.full(3, 1.0 * seed), "b": 0}} for seed in range(3)
+    ]
+    assert len(set(sweep(labelled, learning_rate=0.1, **options).loss)) == 3

@@ -12,21 +12,26 @@ import optax
 from gdjax._engine.job import Job
 from gdjax._problem.fingerprint import portable
 from gdjax._problem.source import pieces
+from gdjax._problem.traced import traced_in
+
+# Raise this when gdjax traces the same problem differently, or older checkpoints would be refused.
+_TRACING = 2
 
 
 def of(job: Job, *, prunes: bool) -> dict[str, Any]:
-    problem, model = job.problem, job.problem.model
+    problem = job.problem
     sources = *problem.sources, *problem.validation_sources
-    functions = model.functions
+    functions = traced_in(problem.model)
     return {
         "grid": digest([problem.members, *jax.tree.leaves(problem.settings)]),
-        "start": digest(problem.starts),
+        "start": digest(problem.layout.as_given(problem.starts)),
         "data": digest(x for s in sources for array in s.arrays for _, x in pieces(array)),
         "captured": digest(array for function in functions for array in function.captured),
         # Pruning happens at shares of the budget, so a pruned sweep cannot be extended.
         "pruned_budget": problem.steps if prunes else None,
         "code": digest([np.frombuffer(_code(job).encode(), np.uint8)]),
-        "traced_by": f"jax {jax.__version__}, optax {optax.__version__}",
+        "auto": problem.auto,
+        "traced_by": f"jax {jax.__version__}, optax {optax.__version__}, gdjax {_TRACING}",
     }
 
 
@@ -37,6 +42,8 @@ def difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
         "data": "its data differ",
         "pruned_budget": "it differs in prune, or in the budget of a pruned sweep",
     }
+    if now["auto"] and not then.get("auto", True):
+        return "its learning rate was given, and is now 'auto'"
     # Other versions trace the same function differently. Then its saved loss has to vouch for it.
     if then["traced_by"] == now["traced_by"]:
         reasons["code"] = "its loss, optimizer, schedule, projection or metrics differ"
@@ -54,5 +61,4 @@ def digest(arrays: Iterable[Any]) -> str:
 
 
 def _code(job: Job) -> str:
-    model = job.problem.model
-    return portable([*(function.key for function in model.functions), model.optimizer.traits.key])
+    return portable(tuple(function.key for function in traced_in(job.problem.model)))

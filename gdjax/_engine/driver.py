@@ -1,8 +1,9 @@
 """Runs problems to their end. Everything that is not arithmetic happens here, between chunks."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,12 +11,12 @@ from gdjax._engine import explain
 from gdjax._engine.checkpoint import Checkpoint
 from gdjax._engine.job import Job
 from gdjax._engine.progress import Progress
-from gdjax._engine.resume import Earlier, carry_on
+from gdjax._engine.resume import Earlier, carry_on, saved_rates
 from gdjax._engine.search import with_chosen_rates
 from gdjax._engine.verdict import conclude
 from gdjax._engine.workers import Workers
 from gdjax._problem.problem import Problem
-from gdjax._result import CarriesResult, Interrupted, Outcome, SaveError
+from gdjax._result import Interrupted, Outcome, SaveError
 
 
 class Pauses(NamedTuple):
@@ -28,7 +29,7 @@ class Pauses(NamedTuple):
 
 class Finished(NamedTuple):
     outcomes: list[Outcome]
-    error: CarriesResult | None  # what cut the work short, for the caller to raise with the result
+    error: Any  # what cut the work short, for the caller to raise with the result as its `.result`
 
 
 def solve(problems: Sequence[Problem], pauses: Pauses, earlier: Earlier | None = None) -> Finished:
@@ -40,15 +41,20 @@ def solve(problems: Sequence[Problem], pauses: Pauses, earlier: Earlier | None =
     if options.checkpoint:
         checkpoint = Checkpoint(options.checkpoint, options.devices, prunes=pauses.prunes)
 
-    def start(problem: Problem, *, search: bool) -> Job:
-        if problem.auto and earlier:
-            rates = earlier.saved.state.runs.settings.optimizer.get("learning_rate", np.zeros(1))
-            problem = problem.at_rates(np.zeros(1, int), rates)
-        elif problem.auto and search:
-            problem = with_chosen_rates(problem, workers, progress.update_search)
+    def start(number: int, *, search: bool) -> Job:
+        problem = problems[number]
+        runs = np.arange(len(problem.members))
+        if problem.auto:
+            rates = earlier and saved_rates(earlier)
+            if rates is None and checkpoint:
+                rates = checkpoint.rates(number, len(runs))
+            if rates is not None:
+                problem = problem.at_rates(runs, rates)
+            elif search:
+                problem = with_chosen_rates(problem, workers, progress.update_search)
         job = Job(problem, workers)
         explain.refuse_bad_start(job)
-        if earlier:
+        if earlier and (earlier.saved.state.step or not problem.auto):
             carry_on(job, earlier, "resume")
         return job
 
@@ -59,34 +65,45 @@ def solve(problems: Sequence[Problem], pauses: Pauses, earlier: Earlier | None =
                 if checkpoint:
                     checkpoint.save_if_due(jobs)
 
-    def finish(error: CarriesResult | None) -> Finished:
+    def train() -> None:
+        for share in pauses.shares:
+            if any(job.step > _step_at(share, job) for job in jobs):
+                continue  # Restored work has passed this pause.
+            run_to(share)
+            if not any(job.step == _step_at(share, job) for job in jobs):
+                break  # Every run has stopped.
+            pauses.action(jobs, share)
+            for job in jobs:
+                job.narrow()
+        run_to(1.0)
+
+    def finish(error: BaseException | None) -> Finished:
         try:
             if checkpoint and not isinstance(error, SaveError):
                 checkpoint.save(jobs)
+            return Finished([conclude(job) for job in jobs], error)
         except SaveError as failure:
-            error = failure
-        return Finished([conclude(job) for job in jobs], error)
+            return finish(failure)
+        except Exception as failure:  # Scoring can fail as training did, and the steps still count.
+            return Finished([conclude(job, can_score=False) for job in jobs], error or failure)
 
-    with Workers(problems) as workers:
+    with (
+        checkpoint.locked() if checkpoint else contextlib.nullcontext(),
+        Workers(problems) as workers,
+    ):
         try:
-            jobs.extend(start(problem, search=True) for problem in problems)
+            jobs.extend(start(number, search=True) for number in range(len(problems)))
             if checkpoint:
                 checkpoint.restore(jobs)
-            for share in pauses.shares:
-                if any(job.step > _step_at(share, job) for job in jobs):
-                    continue  # Restored work has passed this pause.
-                run_to(share)
-                if not any(job.step == _step_at(share, job) for job in jobs):
-                    break  # Every run has stopped.
-                pauses.action(jobs, share)
-                for job in jobs:
-                    job.narrow()
-            run_to(1.0)
+            try:
+                train()
+            except Exception as error:  # Such as a callback's, or a file's.
+                return finish(error)
             for job in jobs:
                 explain.refuse_bad_gradient(job)
             return finish(None)
         except KeyboardInterrupt:
-            jobs += [start(problem, search=False) for problem in problems[len(jobs) :]]
+            jobs += [start(number, search=False) for number in range(len(jobs), len(problems))]
             return finish(Interrupted("Interrupted by Ctrl-C; .result holds the work so far."))
         except SaveError as error:
             return finish(error)

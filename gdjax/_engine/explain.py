@@ -1,7 +1,9 @@
-"""Finds the cause once a loss is not finite. Scanning the data beforehand would cost too much."""
+"""Finds the cause once a run has gone wrong. Scanning the data beforehand would cost too much."""
 
 from collections.abc import Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gdjax._engine import score
@@ -9,6 +11,7 @@ from gdjax._engine.job import Job
 from gdjax._engine.tile import take
 from gdjax._problem.source import Source, refuse_non_finite
 from gdjax._status import Stop
+from gdjax._types import Leaves
 
 
 def refuse_bad_start(job: Job) -> None:
@@ -17,7 +20,7 @@ def refuse_bad_start(job: Job) -> None:
     failed = job.state.runs.stop == Stop.BAD_START
     if failed.any():
         _blame_data(problem.sources, problem.settings.dataset, failed, "loss")
-    if failed.all() and problem.starts_alike:
+    if failed.all() and problem.starts_alike and not job.errors:
         _blame_params(job)
         raise ValueError(
             f"The loss is {first.loss[0]} at the start, so there is no way down. Look for a log, a "
@@ -36,6 +39,7 @@ def refuse_bad_gradient(job: Job) -> None:
     """After an early failure, raise if the rate is not to blame."""
     problem, runs = job.problem, job.state.runs
     failed = (runs.stop == Stop.NOT_FINITE) & (runs.last_step < problem.model.plan.steps_per_epoch)
+    failed[list(job.errors)] = False
     if not failed.any():
         return
     datasets = problem.settings.dataset
@@ -52,6 +56,27 @@ def refuse_bad_gradient(job: Job) -> None:
             "root has no gradient at zero, and jnp.where passes on NaN from the branch it does not "
             "take. Start elsewhere, or add a small number as in jnp.sqrt(x + 1e-12)."
         )
+
+
+def uphill_arrays(job: Job, all_diverged: bool) -> list[str]:
+    """The names of the arrays that the optimizer moves along their gradient, and not against it."""
+    optimizer = job.problem.model.optimizer
+    is_suspect = (all_diverged and not job.errors) or optimizer.traits.adds_raw_gradient
+    # A line search goes down by design, and SAM begins by going up.
+    if not is_suspect or optimizer.calls_loss or optimizer.evaluates_elsewhere:
+        return []
+    floats = take(job.problem.settings.optimizer, 0)
+
+    def first_step(slope: jax.Array) -> Leaves:
+        params = [jnp.zeros(x.shape, x.dtype) for x in optimizer.param_shapes]
+        gradient = [leaf + slope.astype(leaf.dtype) for leaf in params]
+        value = jnp.ones((), job.problem.model.score_dtype)
+        moved, _ = optimizer.step(params, optimizer.init(params, floats), floats, value, gradient)
+        return [leaf.real.sum() for leaf in moved]
+
+    moves = jax.jit(lambda slopes: jax.lax.map(first_step, slopes))(np.float32([0, 1]))
+    pairs = zip(job.problem.layout.names, jax.device_get(moves), strict=True)
+    return [name for name, (on_flat, on_slope) in pairs if on_slope > on_flat]
 
 
 def _blame_data(

@@ -1,5 +1,6 @@
 """Advances one problem's runs in chunks, and keeps what they record."""
 
+import dataclasses
 import functools
 import math
 import time
@@ -11,6 +12,7 @@ import numpy as np
 
 from gdjax._engine import sizing
 from gdjax._engine.loop import Records
+from gdjax._engine.raised import RunError
 from gdjax._engine.rewind import rewind
 from gdjax._engine.score import Part
 from gdjax._engine.state import NEVER, Scores
@@ -33,6 +35,7 @@ class Saved(NamedTuple):
     width: int
     history: Scores
     trajectory: Leaves
+    errors: dict[int, str]
 
 
 class _Tile(NamedTuple):
@@ -44,6 +47,12 @@ class _Tile(NamedTuple):
     def alive(self) -> bool:
         return bool((np.asarray(self.now.runs.stop) == Stop.RUNNING).any())
 
+    def only(self, lane: int) -> "_Tile":
+        """Filled with copies of one run."""
+        lanes = np.full(len(self.members), lane)
+        now, before = (Snapshot(x.step, *take(x[1:], lanes)) for x in (self.now, self.before))
+        return _Tile(self.members[lanes], now, before)
+
 
 class Job:
     """Stacked arrays here have one entry for each run; records have time as their first axis."""
@@ -52,17 +61,21 @@ class Job:
         self.problem, self._workers = problem, workers
         self.everyone = np.arange(len(problem.members))
         width = width or sizing.tile_width(problem.model, len(self.everyone))
-        self._widest = self._runner = Runner(problem, width, workers.shuffler)
+        self.errors: dict[int, str] = {}  # the first that each run's own code raised
+        self._widest = self._runner = self._new_runner(problem, width)
         self._tiles: list[_Tile] = []
         self.step = 0
 
-        begun = workers.map(self._runner.begin, self._runner.split(self.everyone))
+        begin = functools.partial(self._runner.begin, budget=problem.steps)
+        begun = workers.map(begin, self._runner.split(self.everyone))
         runs, shown, first = self._join([(s.runs, s.shown, scores) for s, scores in begun])
         self._state = Snapshot(0, runs, shown)
         if problem.model.plan.batch_size:
             alike = problem.starts_alike and not problem.model.optimizer.evaluates_elsewhere
             loss = self.assess(self._state.params, self.everyone[: 1 if alike else None]).loss
-            first = first._replace(loss=np.broadcast_to(loss, self.everyone.shape))
+            first = first._replace(loss=np.where(np.isnan(first.loss), first.loss, loss))
+            if alike and 0 in self.errors:
+                self.errors.update(dict.fromkeys(self.everyone.tolist(), self.errors[0]))
         self.history: Scores = _timeline(first, problem.epochs + 1)
         kept = self._state.params if problem.model.plan.keeps_trajectory else []
         self.trajectory: Leaves = _timeline(kept, problem.steps + 1)
@@ -90,20 +103,16 @@ class Job:
     def steps_done(self) -> np.ndarray:
         return np.minimum(self.state.runs.last_step, self.step)
 
-    @property
-    def deciding_scores(self) -> np.ndarray:
-        """The history of the validation loss, or else of the loss."""
-        history = self.history
-        return history.loss if history.validation_loss is None else history.validation_loss
-
     def latest_scores(self) -> np.ndarray:
         epochs = self.steps_done // self.problem.model.plan.steps_per_epoch
-        return self.deciding_scores[epochs, self.everyone]
+        return self.history.deciding[epochs, self.everyone]
 
     def partial_epoch_loss(self) -> np.ndarray:
         """The mean batch loss of each run's unfinished epoch, or NaN where it has none."""
         plan = self.problem.model.plan
         share = self.steps_done % plan.steps_per_epoch * (plan.batch_size or 0) / (plan.rows or 1)
+        if (skipped := self.state.runs.skipped) is not None:
+            share = share - skipped
         return self.state.runs.epoch_loss.total / np.where(share > 0, share, np.nan)
 
     def retire(self, runs: np.ndarray, reason: Stop) -> None:
@@ -122,27 +131,65 @@ class Job:
         epochs = step // self.problem.model.plan.steps_per_epoch
         history = jax.tree.map(lambda timeline: timeline[: epochs + 1], self.history)
         trajectory = [timeline[: step + 1] for timeline in self.trajectory]
-        return Saved(self.state._replace(step=step), self._runner.width, history, trajectory)
+        state = self.state._replace(step=step)
+        return Saved(state, self._runner.width, history, trajectory, dict(self.errors))
 
     def restore(self, saved: Saved) -> None:
         timelines = jax.tree.leaves((self.history, self.trajectory))
-        for timeline, past in zip(timelines, jax.tree.leaves(saved[2:]), strict=True):
+        records = jax.tree.leaves((saved.history, saved.trajectory))
+        for timeline, past in zip(timelines, records, strict=True):
             timeline[: len(past)] = past
+        self.errors.update(saved.errors)
         if saved.width < self._runner.width:
-            self._runner = Runner(self.problem, saved.width, self._workers.shuffler)
+            self._runner = self._new_runner(self.problem, saved.width)
         self._state, self._tiles, self.step = saved.state, [], saved.state.step
 
     def assess(self, params: Leaves, runs: np.ndarray, *, training: bool = True) -> Scores:
         """Score `params[runs]`. Without `training`, ignore the training loss that comes back."""
-        runner = self._widest
+        return self._assess(self._widest, params, runs, training)
+
+    def assess_alike(self, params: Leaves, runs: np.ndarray, *, training: bool = True) -> Scores:
+        """Like `assess`, but in the batches that all runs of the sweep are compared by."""
+        return self._assess(self._referee, params, runs, training)
+
+    @functools.cached_property
+    def _referee(self) -> Runner:
+        if not (model := self.problem.common_model):
+            return self._widest
+        width = sizing.tile_width(model, len(self.everyone))
+        return self._new_runner(dataclasses.replace(self.problem, model=model), width)
+
+    def _new_runner(self, problem: Problem, width: int) -> Runner:
+        return Runner(problem, width, self._workers.shuffler, self.errors)
+
+    def _assess(self, runner: Runner, params: Leaves, runs: np.ndarray, training: bool) -> Scores:
         parts = runner.score_parts if training else [Part(np.int32(0), np.int32(0))]
-        tiles = [take((params, self.problem.settings), members) for members in runner.split(runs)]
+        tiles = [(members, take(params, members)) for members in runner.split(runs)]
         tasks: list[Any] = [(*tile, part) for tile in tiles for part in parts]
         done = self._workers.map(lambda task: runner.assess(*task), tasks)
         sums = [
             add_up(done[first : first + len(parts)]) for first in range(0, len(done), len(parts))
         ]
         return self._join(sums, len(runs))
+
+    def run_copies(self, state: Snapshot, stop: int) -> tuple[Snapshot, np.ndarray]:
+        """Advance copies of some runs to an epoch's end. Also gives that epoch's loss."""
+        runner, count = self._runner, len(state.runs.stop)
+        per_epoch = self.problem.model.plan.steps_per_epoch
+
+        def advance(lanes: np.ndarray) -> PyTree:
+            now = Snapshot(state.step, *take(state[1:], lanes))
+            try:
+                while (start := now.step) < stop:
+                    self._workers.check_cancelled()
+                    now, records = runner.advance(now, min(runner.reach(start), stop))
+                    loss = records.scores.loss[:, now.step // per_epoch - start // per_epoch - 1]
+            except RunError:
+                loss = np.full(len(lanes), np.nan)
+            return now[1:], loss
+
+        moved, loss = self._join(self._workers.map(advance, runner.split(np.arange(count))), count)
+        return Snapshot(stop, *moved), loss
 
     def narrow(self) -> None:
         """Use narrower tiles if few runs are left. It changes rounding, so it must not be timed."""
@@ -151,7 +198,7 @@ class Job:
         # Powers of two, so that few widths are ever compiled.
         width = 2 ** math.ceil(math.log2(sizing.tile_width(model, max(1, len(self.alive)))))
         if len(self.alive) and width <= runner.width // 2 and work >= _NARROWING_ELEMENTS:
-            self._runner, self._tiles = Runner(self.problem, width, self._workers.shuffler), []
+            self._runner, self._tiles = self._new_runner(self.problem, width), []
 
     def run_to(self, target: int) -> Iterator[None]:
         """Advance the runs that are alive, pausing after each chunk."""
@@ -160,9 +207,11 @@ class Job:
             start, stop = self.step, min(target, self._runner.reach(self.step))
             began = time.perf_counter()
             advanced = iter(self._workers.map(functools.partial(self._advance, stop), alive))
-            tiles = [next(advanced) if tile.alive else tile for tile in self._tiles]
+            parts = [next(advanced) if tile.alive else [tile] for tile in self._tiles]
             # One assignment, so that Ctrl-C finds either this chunk or the last.
-            self._tiles, self.step = tiles, stop
+            self._tiles, self.step = [tile for part in parts for tile in part], stop
+            if len(self._tiles) > len(parts):
+                self._repack()
             rounds = math.ceil(len(alive) / self._workers.count)
             self._pace(stop - start, (time.perf_counter() - began) / rounds)
             yield
@@ -183,9 +232,33 @@ class Job:
             snapshots = (Snapshot(self.step, *take(state[1:], members)) for members in groups)
             self._tiles = [_Tile(m, now, now) for m, now in zip(groups, snapshots, strict=True)]
 
-    def _advance(self, stop: int, tile: _Tile) -> _Tile:
-        now, records = self._runner.advance(tile.now, stop)
-        self._record(tile, records, stop)
+    def _advance(self, stop: int, tile: _Tile) -> list[_Tile]:
+        """One tile comes back, unless a run raised an error."""
+        try:
+            now, records = self._runner.advance(tile.now, stop)
+            self._record(tile, records, stop)
+            return [self._rewound(tile, now)]
+        except RunError as error:
+            return self._advance_apart(stop, tile, str(error))
+
+    def _advance_apart(self, stop: int, tile: _Tile, error: str) -> list[_Tile]:
+        """An error voids a whole call, so find its run, and then its step, by smaller calls."""
+        self._workers.check_cancelled()
+
+        def advance(stop: int, tile: _Tile) -> list[_Tile]:
+            return self._advance(stop, tile) if tile.alive else [tile]
+
+        _, lanes = np.unique(tile.members, return_index=True)
+        if len(lanes) > 1:
+            return [part for lane in lanes for part in advance(stop, tile.only(int(lane)))]
+        if stop - tile.now.step > 1:
+            (halfway,) = advance((tile.now.step + stop) // 2, tile)
+            return advance(stop, halfway)
+        self.errors[int(tile.members[0])] = error
+        failed = tile.now.runs._replace(failed_step=np.full(len(tile.members), stop, np.int32))
+        return [self._rewound(tile, Snapshot(stop, failed, tile.now.shown))]
+
+    def _rewound(self, tile: _Tile, now: Snapshot) -> _Tile:
         earlier = tile.now, tile.before
         now = rewind(self._runner, tile.members, now, earlier, self._workers.check_cancelled)
         return _Tile(tile.members, now, tile.now)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gdjax._engine.score import all_finite
 from gdjax._engine.state import Run, Scores
 from gdjax._engine.step import evaluation_params, fail_unless, review, take_step
 from gdjax._problem.data import slice_rows
@@ -53,8 +54,7 @@ def advance(model: Model, geometry: Geometry, run: Run, chunk: Chunk) -> tuple[R
         lambda carry: carry.step < loop.horizon(carry.run), loop.epoch, carry
     )
     # Checking every parameter at every step would be slow; `rewind` finds the exact step.
-    finite = jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in run.params]))
-    return fail_unless(finite, run, jnp.minimum(step, run.last_step)), records
+    return fail_unless(all_finite(run.params), run, jnp.minimum(step, run.last_step)), records
 
 
 class _Loop(NamedTuple):
@@ -89,7 +89,10 @@ class _Loop(NamedTuple):
 
         def run_block(carry: _Carry) -> _Carry:
             # Gathering one batch at a time would stall on memory.
-            rows, start = rows_from(carry.step, block * size), carry.step
+            start = carry.step
+            if data.reader:  # The same blocks wherever a chunk begins, so that each is read once.
+                start -= (start - first_step) % block
+            rows = rows_from(start, block * size)
             if block == 1:
                 return self.step(carry, rows)
             end = start + jnp.minimum(full_stop - start, block)

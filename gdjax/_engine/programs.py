@@ -14,9 +14,11 @@ from gdjax._cache import Cache
 from gdjax._engine import loop, score, sizing, step
 from gdjax._engine.loop import Chunk, Geometry
 from gdjax._engine.state import Run, Scores
+from gdjax._problem import jax_settings
 from gdjax._problem.model import Model
 from gdjax._problem.placement import DEVICES_AXIS
 from gdjax._problem.problem import Settings
+from gdjax._problem.schedules import first_bad_rate
 from gdjax._types import Function, Leaves
 
 
@@ -24,7 +26,7 @@ from gdjax._types import Function, Leaves
 class Programs:
     """Each takes the model's arrays first. What belongs to runs has a first axis of runs."""
 
-    begin: Function  # (params, settings) -> run, scores, params to show
+    begin: Function  # (params, settings, budget) -> run, scores, params to show, bad rate
     advance: Function  # (run, chunk) -> run, records, params to show
     assess: Function  # (params, settings, part) -> scores
     chunk_steps: int = 1  # how many steps took a comfortable time when last run
@@ -35,7 +37,7 @@ _programs: Cache[Programs] = Cache(64)
 
 def programs_for(model: Model, geometry: Geometry, settings: Settings) -> Programs:
     keywords = tuple(settings.optimizer), tuple(settings.loss)
-    key = model.key, geometry, keywords, jax.config.jax_enable_x64
+    key = model.key, geometry, keywords, jax_settings.present()
     return _programs.get(key, lambda: _compile(model, geometry, settings))
 
 
@@ -50,9 +52,12 @@ def _compile(model: Model, geometry: Geometry, settings: Settings) -> Programs:
     def shown(model: Model, run: Run) -> Leaves | None:
         return step.evaluation_params(model, run) if model.optimizer.evaluates_elsewhere else None
 
-    def begin(model: Model, params: Leaves, settings: Settings) -> Any:
+    def begin(model: Model, params: Leaves, settings: Settings, budget: jax.Array) -> Any:
         run, scores = step.begin(model, params, settings)
-        return run, scores, shown(model, run)
+        bad_rate = None
+        if rate := model.optimizer.lowest_rate:
+            bad_rate = first_bad_rate(lambda step: rate(step, settings.optimizer)[0], budget)
+        return run, scores, shown(model, run), bad_rate
 
     def advance(model: Model, run: Run, chunk: Chunk) -> Any:
         run, records = loop.advance(model, geometry, run, chunk)
@@ -89,7 +94,7 @@ def _compile(model: Model, geometry: Geometry, settings: Settings) -> Programs:
             lowered = _lower(function, model, geometry.width, in_turns, axes, shapes)
             return lowered, pool.submit(_build, lowered, model, geometry.width)
 
-        lowered, beginning = start(begin, (0, 0), params, settings)
+        lowered, beginning = start(begin, (0, 0, None), params, settings, integer)
         run = jax.tree.map(lambda x: tiled(x.shape[1:], x.dtype), lowered.out_info[0])
         _, advancing = start(advance, (0, chunk_axes), run, chunk, in_turns=not geometry.lockstep)
         _, assessing = start(assess, (0, 0, None), params, settings, score.Part(integer, integer))

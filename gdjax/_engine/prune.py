@@ -29,7 +29,7 @@ def prune(jobs: Sequence[Job], share: float, families: np.ndarray) -> None:
         return
     members = np.concatenate([job.problem.members[runs] for job, runs in pairs])
     rates = np.concatenate([_rates(job)[runs] for job, runs in pairs])
-    scores = np.concatenate([standings(job, runs) for job, runs in pairs])
+    scores = np.concatenate([standings(job, runs) + _handicap(job, runs) for job, runs in pairs])
     kept_share, least = SCHEDULE[share]
     count = max(least, math.ceil(kept_share * len(families)))
     kept = members[survivors(scores, rates, families[members], share, count)]
@@ -42,7 +42,7 @@ def standings(job: Job, runs: np.ndarray) -> np.ndarray:
     plan, state = job.problem.model.plan, job.state
     epochs, batches = divmod(job.step, plan.steps_per_epoch)
     validates = job.history.validation_loss is not None
-    scores = list(job.deciding_scores[max(1, math.ceil(0.9 * epochs)) : epochs + 1, runs])
+    scores = list(job.history.deciding[max(1, math.ceil(0.9 * epochs)) : epochs + 1, runs])
     if state.runs.best:
         scores.append(state.runs.best.validation_loss[runs])
     if batches and validates:
@@ -50,6 +50,19 @@ def standings(job: Job, runs: np.ndarray) -> np.ndarray:
     elif batches and not epochs:
         scores.append(job.partial_epoch_loss()[runs])
     return np.fmin.reduce([np.full(len(runs), np.inf), *scores])
+
+
+def _handicap(job: Job, runs: np.ndarray) -> np.ndarray | float:
+    """What the runs' scores gain from their batch size alone, as those of a summed loss do."""
+    if not job.problem.common_model:
+        return 0.0
+    validates = job.history.validation_loss is not None
+    own, alike = (
+        assess(job.state.params, runs, training=not validates).deciding
+        for assess in (job.assess, job.assess_alike)
+    )
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(alike - own, nan=np.inf)
 
 
 def survivors(

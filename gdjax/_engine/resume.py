@@ -27,7 +27,9 @@ class Earlier(NamedTuple):
         runs, shown = take(self.saved.state[1:], column)
         history = take(self.saved.history, (slice(steps // self.steps_per_epoch + 1), column))
         trajectory = take(self.saved.trajectory, (slice(steps + 1), column))
-        saved = Saved(Snapshot(steps, _released(runs, Stop.PRUNED), shown), 1, history, trajectory)
+        state = Snapshot(steps, _released(runs, Stop.PRUNED), shown)
+        errors = {0: self.saved.errors[run]} if run in self.saved.errors else {}
+        saved = Saved(state, 1, history, trajectory, errors)
         return self._replace(saved=saved, loss=self.loss[column])
 
 
@@ -44,8 +46,10 @@ def describe(problem: Problem) -> dict[str, Any]:
         "trajectory": options.trajectory,
         "metrics": list(options.metrics),
         "whether there is a project function": options.project is not None,
-        "the shape of params": [f"{x.dtype}{list(x.shape)}" for x in model.optimizer.param_shapes],
-        "the optimizer's state": model.optimizer.traits.state_kinds,
+        "the shape of params": [
+            f"{x.dtype}{list(x.shape[1:])}" for x in problem.layout.as_given(problem.starts)
+        ],
+        "the optimizer's state": list(model.optimizer.traits.state_kinds),
     }
 
 
@@ -70,11 +74,21 @@ def carry_on(job: Job, earlier: Earlier, name: str) -> None:
     loss = job.assess(saved.state.params, job.everyone).loss
     # Loose enough for another machine's rounding, also where the loss has fallen to nothing.
     floor = 1e-9 * np.abs(np.nan_to_num(saved.history.loss[0]))
-    if not np.isclose(loss, earlier.loss, rtol=1e-4, atol=floor, equal_nan=True).all():
+    if not (np.isclose(loss, earlier.loss, rtol=1e-4, atol=floor) | np.isnan(earlier.loss)).all():
         raise mismatch(name, "the loss or the data differ, as its parameters now score differently")
     # This call's callback decides for itself.
     runs = _released(saved.state.runs, Stop.CALLBACK)._replace(settings=now)
+    if saved.errors and len(job.everyone) == 1:  # The error's cause may have passed.
+        runs, saved = _released(runs, Stop.NOT_FINITE), saved._replace(errors={})
+        if not saved.state.step:
+            return
     job.restore(saved._replace(state=saved.state._replace(runs=runs)))
+
+
+def saved_rates(earlier: Earlier) -> np.ndarray | None:
+    """The learning rates to go on at under "auto", or None if its search had not ended."""
+    state = earlier.saved.state
+    return state.runs.settings.optimizer.get("learning_rate") if state.step else None
 
 
 def _released(runs: Run, reason: Stop) -> Run:

@@ -35,7 +35,7 @@ def rewind(
         while replay.step < guess.max():
             check_cancelled()
             replay, _ = runner.advance(replay, min(runner.reach(replay.step), int(guess.max())))
-        parts = [runner.assess(replay.params, replay.runs.settings, x) for x in runner.score_parts]
+        parts = [runner.assess(members, replay.params, x) for x in runner.score_parts]
         finite = np.isfinite(add_up(parts).loss)
         finite &= np.asarray(replay.runs.failed_step) == NEVER
         found = _merge(searching & finite, replay, found)

@@ -13,7 +13,7 @@ from gdjax._problem import stream
 from gdjax._problem.data import Data
 from gdjax._problem.model import Model
 from gdjax._problem.problem import Settings
-from gdjax._types import Function, Leaves
+from gdjax._types import Function, Leaves, PyTree
 
 # Batches are scored in groups of about this many numbers.
 _GROUP_ELEMENTS = 2**17
@@ -35,14 +35,23 @@ def value_and_gradient(function: Function) -> Callable[[Leaves], Slope]:
     return slope
 
 
+def all_finite(tree: PyTree) -> jax.Array:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
 def training_loss(
     model: Model, params: Leaves, settings: Settings, part: Part | None = None
 ) -> Any:
-    return _Mean(model, model.data, settings.dataset, settings).of(_itself, params, part)
+    return _training_mean(model, settings)(_itself, params, part)
 
 
 def training_slope(model: Model, params: Leaves, settings: Settings) -> Slope:
-    return _Mean(model, model.data, settings.dataset, settings).of(value_and_gradient, params)
+    return _training_mean(model, settings)(value_and_gradient, params)
+
+
+def _training_mean(model: Model, settings: Settings) -> Function:
+    mean = _Mean(model, model.data, settings.dataset, settings)
+    return mean.of_finite_batches if model.skips_bad_batches else mean.of
 
 
 def scores(model: Model, params: Leaves, settings: Settings, loss: jax.Array) -> Scores:
@@ -52,10 +61,13 @@ def scores(model: Model, params: Leaves, settings: Settings, loss: jax.Array) ->
     if model.validation:
         data, dataset = model.validation, settings.validation_set
         if model.validation_loss:
-            (validation_loss,) = model.validation_loss(params, data.whole(dataset), {})
+            (validation_loss,) = model.validation_loss(params, data.whole(dataset), settings.loss)
         else:
             validation_loss = _Mean(model, data, dataset, settings).of(_itself, params)
-    metrics = [f(params, data.whole(dataset) if data else [], {})[0] for f in model.metrics]
+    metrics = [
+        metric(params, data.whole(dataset) if data else [], settings.loss)[0]
+        for metric in model.metrics
+    ]
     return jax.tree.map(
         lambda x: x.astype(model.score_dtype), Scores(loss, validation_loss, metrics)
     )
@@ -119,6 +131,29 @@ class _Mean(NamedTuple):
             return jnp.where(part.first == 0, loss * (left_over / data.rows), 0)
 
         return jax.lax.fori_loop(part.first, part.stop, add_group, transform(last_share)(params))
+
+    def of_finite_batches(
+        self, transform: Function, params: Leaves, part: Part | None = None
+    ) -> Any:
+        """For an optimizer that ignores the other batches. It is never cut into parts."""
+        data: Any = self.data
+        size: Any = self.model.plan.batch_size
+        batches, left_over = divmod(data.rows, size)
+
+        def share(start: Any, count: int) -> Any:
+            rows = self.model.shared_out(data.slice(self.dataset, start, count))
+            term = transform(lambda point: self._loss(point, rows))(params)
+            weighted = optax.tree.scale(count / data.rows, (term, jnp.ones((), jnp.float32)))
+            return optax.tree.where(all_finite(term), weighted, optax.tree.zeros_like(weighted))
+
+        last = (
+            share(batches * size, left_over) if left_over else optax.tree.zeros_like(share(0, size))
+        )
+        stop = batches if part is None else jnp.where(part.stop > part.first, batches, 0)
+        total, weight = jax.lax.fori_loop(
+            0, stop, lambda number, total: optax.tree.add(total, share(number * size, size)), last
+        )
+        return jax.tree.map(lambda leaf: leaf / weight.astype(leaf.dtype), total)
 
     def _loss(self, params: Leaves, batch: Leaves) -> jax.Array:
         rows = len(batch[0]) if batch else 0

@@ -10,6 +10,7 @@ from gdjax._engine.loop import Geometry
 from gdjax._engine.order import page_epochs
 from gdjax._problem import stream
 from gdjax._problem.model import Model
+from gdjax._problem.traced import traced_in
 
 # Each is a count of numbers, unless it names another unit.
 _TILE_ELEMENTS = 2**21  # that a tile's step computes
@@ -71,7 +72,7 @@ def tile_width(model: Model, runs: int) -> int:
     """How many runs one compiled call advances on each device."""
     placement = model.plan.placement
     runs = math.ceil(runs / tiles_at_once(model))
-    if runs == 1 or any(loss.calls_python for loss in model.step_loss.values()):
+    if runs == 1 or model.calls_python or any(f.draws_from_rbg for f in traced_in(model)):
         return 1
     if not placement.on_cpu:
         return runs
@@ -137,6 +138,7 @@ def score_parts(model: Model, width: int) -> list[score.Part]:
     """Cut a long score of the training data into parts for the cores."""
     plan, (_, groups) = model.plan, score.grouping(model, model.data)
     work = _touched_elements(model) * plan.steps_per_epoch / _PART_ELEMENTS
-    parts = 1 if work < 1 or width > 1 else min(groups, 32, 2 * math.ceil(work / 2))
+    is_whole = work < 1 or width > 1 or model.skips_bad_batches
+    parts = 1 if is_whole else min(groups, 32, 2 * math.ceil(work / 2))
     edges = (np.int32(groups * part // parts) for part in range(parts + 1))
     return list(itertools.starmap(score.Part, itertools.pairwise(edges)))

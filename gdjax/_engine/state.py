@@ -43,6 +43,7 @@ class Run(NamedTuple):
     last_step: Any  # the run stands still from this step on
     stop: Any  # why it does, as a `Stop`
     failed_step: Any  # the first step known not to be finite
+    skipped: Any | None  # the share of this epoch's rows in batches that the optimizer ignored
 
 
 class Scores(NamedTuple):
@@ -51,3 +52,8 @@ class Scores(NamedTuple):
     loss: Any
     validation_loss: Any | None
     metrics: list[Any]
+
+    @property
+    def deciding(self) -> Any:
+        """The validation loss, or else the loss."""
+        return self.loss if self.validation_loss is None else self.validation_loss

@@ -26,6 +26,7 @@ def begin(model: Model, params: Leaves, settings: Settings) -> tuple[Run, Scores
         last_step=never,
         stop=jnp.int32(Stop.RUNNING),
         failed_step=never,
+        skipped=zero if model.skips_bad_batches else None,
     )
     return review(model, run, jnp.int32(0))
 
@@ -36,14 +37,27 @@ def take_step(model: Model, run: Run, step: jax.Array, batch: Leaves) -> Run:
     rows, batch = len(batch[0]) if batch else 0, model.shared_out(batch)
     key = [jax.random.fold_in(jax.random.key(settings.seed), step)] if plan.takes_key else []
 
+    step_loss, inputs = model.step_loss[rows], (batch, settings.loss, *key)
+
     def objective(params: Leaves) -> jax.Array:
-        return model.step_loss[rows](params, batch, settings.loss, *key)[0]
+        return step_loss(params, *inputs)[0]
 
     loss, gradient = run.slope or score.value_and_gradient(objective)(run.params)
     params, optimizer_state = model.optimizer.step(
-        run.params, run.optimizer_state, settings.optimizer, loss, gradient, objective
+        run.params,
+        run.optimizer_state,
+        settings.optimizer,
+        loss,
+        gradient,
+        rows,
+        (step_loss.captured, *inputs),
     )
     run = run._replace(params=_project(model, params), optimizer_state=optimizer_state)
+    if model.optimizer.traits.skips_bad_batches:
+        skipped = ~jnp.isfinite(loss) & ~score.all_finite(gradient)
+        loss = jnp.where(skipped, 0, loss)
+        if plan.rows and run.skipped is not None:
+            run = run._replace(skipped=run.skipped + skipped * (rows / plan.rows))
     if plan.rows and plan.batch_size:
         run = run._replace(epoch_loss=run.epoch_loss.add(loss * (rows / plan.rows)))
     return run if run.slope else fail_unless(jnp.isfinite(loss), run, step)
@@ -59,7 +73,10 @@ def review(model: Model, run: Run, step: jax.Array) -> tuple[Run, Scores]:
         slope = score.training_slope(model, params, settings)
     if plan.batch_size:
         loss = run.epoch_loss.total
-        run = run._replace(epoch_loss=jax.tree.map(jnp.zeros_like, run.epoch_loss))
+        if run.skipped is not None:
+            loss /= 1 - run.skipped
+        epoch_loss, skipped = jax.tree.map(jnp.zeros_like, (run.epoch_loss, run.skipped))
+        run = run._replace(epoch_loss=epoch_loss, skipped=skipped)
     else:
         loss = slope.loss if slope else score.training_loss(model, params, settings)
         run = fail_unless(jnp.isfinite(loss), run._replace(slope=slope if reusable else None), step)
@@ -79,7 +96,7 @@ def review(model: Model, run: Run, step: jax.Array) -> tuple[Run, Scores]:
 
 def evaluation_params(model: Model, run: Run) -> Leaves:
     """The parameters to score and return."""
-    if not model.optimizer.evaluates_elsewhere:
+    if not model.optimizer.evaluation_params:
         return run.params
     return _project(model, model.optimizer.evaluation_params(run.params, run.optimizer_state))
 

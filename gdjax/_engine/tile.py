@@ -1,18 +1,22 @@
 """Calls the compiled programs for tiles: runs that advance side by side."""
 
+import contextlib
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gdjax._engine import sizing
 from gdjax._engine.loop import Chunk, Records
 from gdjax._engine.order import Orders
 from gdjax._engine.programs import order_padding, programs_for
+from gdjax._engine.raised import RunError, catching_run_errors
 from gdjax._engine.score import Part
 from gdjax._engine.state import Run, Scores
-from gdjax._problem.problem import Problem, Settings
+from gdjax._problem.problem import Problem
+from gdjax._problem.schedules import refuse_bad_rate
 from gdjax._types import Function, Leaves, PyTree
 
 
@@ -51,9 +55,12 @@ def add_up(parts: list[Scores]) -> Scores:
 class Runner:
     """One problem's programs, for tiles of one width."""
 
-    def __init__(self, problem: Problem, width: int, shuffler: Executor) -> None:
+    def __init__(
+        self, problem: Problem, width: int, shuffler: Executor, errors: dict[int, str]
+    ) -> None:
+        """`errors` gets the first error that each run's own code raises."""
         model, seeds = problem.model, problem.settings.seed
-        self.problem, self.width = problem, width
+        self.problem, self.width, self.errors = problem, width, errors
         self.lanes = width * sizing.tiles_at_once(model)
         own_orders = model.plan.shuffle and bool((seeds != seeds[0]).any())
         self.geometry = sizing.geometry(model, width, own_orders)
@@ -70,13 +77,24 @@ class Runner:
         padded = np.concatenate([runs, np.repeat(runs[-1:], -len(runs) % self.lanes)])
         return list(padded.reshape(-1, self.lanes))
 
-    def begin(self, members: np.ndarray) -> tuple[Snapshot, Scores]:
-        arguments = take((self.problem.starts, self.problem.settings), members)
-        runs, scores, shown = self._call(self.programs.begin, *arguments)
+    def begin(self, members: np.ndarray, budget: int = 0) -> tuple[Snapshot, Scores]:
+        """Refuses a schedule that goes wrong within `budget` steps."""
+        params, settings = take((self.problem.starts, self.problem.settings), members)
+        runs, scores, shown, bad_rate = self._call_for_each(
+            self.programs.begin, members, (params, settings), np.int32(budget)
+        )
+        if self.errors:  # A run that raised here stays at its start.
+            raised = np.isnan(scores.loss)
+            runs = runs._replace(params=where(raised, params, runs.params), settings=settings)
+            shown = shown and where(raised, params, shown)
+        if bad_rate:
+            refuse_bad_rate(to_host(bad_rate), budget)
         return Snapshot(0, runs, shown), scores
 
-    def assess(self, params: Leaves, settings: Settings, part: Part) -> Scores:
-        return to_host(self._call(self.programs.assess, params, settings, part))
+    def assess(self, members: np.ndarray, params: Leaves, part: Part) -> Scores:
+        """`params` has an entry for each of these runs."""
+        arguments = params, take(self.problem.settings, members)
+        return to_host(self._call_for_each(self.programs.assess, members, arguments, part))
 
     def reach(self, step: int) -> int:
         """Where a chunk from `step` ends: after a comfortable time, or with its buffers full."""
@@ -103,9 +121,30 @@ class Runner:
             return epoch, self._orders.get(tuple(seeds), epoch)
         return epoch, self._orders.get((int(self.problem.settings.seed[0]),), epoch)[0]
 
+    def _call_for_each(
+        self, program: Any, members: np.ndarray, each: PyTree, shared: PyTree
+    ) -> PyTree:
+        """A run that raises gets NaN for its floats, and leaves the others' results whole."""
+        with contextlib.suppress(RunError):
+            return self._call(program, *each, shared)
+        results = jax.tree.map(_blank, program.out_info)
+        for member, lane in zip(*np.unique(members, return_index=True), strict=True):
+            try:
+                alone = self._call(program, *take(each, np.full(self.lanes, lane)), shared)
+                results = where(members == member, alone, results)
+            except RunError as error:
+                self.errors.setdefault(int(member), str(error))
+        return results
+
     def _call(self, program: Function, *arguments: PyTree) -> PyTree:
-        results = program(self._arrays, *arguments)
+        with catching_run_errors():
+            results = program(self._arrays, *arguments)
+            jax.block_until_ready(jax.tree.leaves(results)[0])
         for reader in self.problem.model.readers:
-            jax.block_until_ready(results)
             reader.raise_error()
         return results
+
+
+def _blank(like: Any) -> np.ndarray:
+    is_float = jnp.issubdtype(like.dtype, jnp.inexact)
+    return np.full(like.shape, np.nan if is_float else -1).astype(like.dtype)

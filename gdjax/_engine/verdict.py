@@ -3,7 +3,8 @@
 import jax
 import numpy as np
 
-from gdjax._engine import blowup
+from gdjax._engine.blowup import blown_up
+from gdjax._engine.explain import uphill_arrays
 from gdjax._engine.job import Job
 from gdjax._engine.resume import Earlier, describe
 from gdjax._engine.state import Scores
@@ -11,18 +12,25 @@ from gdjax._engine.tile import where
 from gdjax._result import Outcome
 from gdjax._status import Stop
 
+_JUDGED = Stop.COMPLETED, Stop.MAX_STEPS, Stop.NO_IMPROVEMENT, Stop.CALLBACK, Stop.PRUNED
+_IS_JUDGED = np.array([stop in _JUDGED for stop in Stop])
 
-def conclude(job: Job) -> Outcome:
+
+def conclude(job: Job, *, can_score: bool = True) -> Outcome:
+    """Without `can_score`, as when the data can no longer be read, the last scores are NaN."""
     problem, state, steps = job.problem, job.state, job.steps_done
     plan = problem.model.plan
-    params, scores = state.params, job.assess(state.params, job.everyone)
+    unknown = jax.tree.map(lambda timeline: np.full_like(timeline[0], np.nan), job.history)
+    params = state.params
+    scores = job.assess(params, job.everyone) if can_score else unknown
     epochs = -(-steps // plan.steps_per_epoch)
-    history = _with_partial_epochs(job, scores, epochs)
+    history, end_loss = _with_partial_epochs(job, scores, epochs), scores.loss
     stop = state.runs.stop.copy()
-    if job.step >= problem.steps:
-        stop[stop == Stop.RUNNING] = Stop.MAX_STEPS if plan.checks_gradient else Stop.COMPLETED
-    stop[_blown_up(job, stop, history.loss, epochs, scores.loss)] = Stop.BLEW_UP
-    end_loss = scores.loss
+    if can_score:
+        if job.step >= problem.steps:
+            stop[stop == Stop.RUNNING] = Stop.MAX_STEPS if plan.checks_gradient else Stop.COMPLETED
+        judged = job.everyone[_IS_JUDGED[stop]]
+        stop[blown_up(job, judged, history.loss, epochs, end_loss)] = Stop.BLEW_UP
 
     if best := state.runs.best:
         # A last, partial epoch is scored only here.
@@ -30,7 +38,8 @@ def conclude(job: Job) -> Outcome:
             scores.validation_loss < best.validation_loss
         )
         params = where(improved, params, best.params)
-        scores = job.assess(params, job.everyone)
+    if can_score and (best or problem.common_model):
+        scores = job.assess_alike(params, job.everyone)
 
     names = [
         "loss",
@@ -38,9 +47,11 @@ def conclude(job: Job) -> Outcome:
         *problem.options.metrics,
     ]
     trajectory = [timeline[: steps.max() + 1] for timeline in job.trajectory]
+    rates = state.runs.settings.optimizer["learning_rate"] if problem.auto else np.zeros(0)
+    all_diverged = ((stop == Stop.NOT_FINITE) | (stop == Stop.BLEW_UP)).all()
     return Outcome(
         layout=problem.layout,
-        params=params,
+        params=problem.layout.as_given(params),
         loss=scores.loss,
         validation_loss=scores.validation_loss,
         end_loss=end_loss,
@@ -48,8 +59,10 @@ def conclude(job: Job) -> Outcome:
         steps=steps,
         epochs=epochs,
         history=dict(zip(names, jax.tree.leaves(history), strict=True)),
-        trajectory=trajectory or None,
-        chosen_rates=state.runs.settings.optimizer["learning_rate"] if problem.auto else None,
+        trajectory=problem.layout.as_given(trajectory) if trajectory else None,
+        chosen_rates=rates if rates.any() else None,
+        errors=dict(job.errors),
+        uphill=uphill_arrays(job, all_diverged),
         earlier=Earlier(job.save(), describe(problem), end_loss, plan.steps_per_epoch),
     )
 
@@ -67,27 +80,3 @@ def _with_partial_epochs(job: Job, last: Scores, epochs: np.ndarray) -> Scores:
     for timeline, entry in zip(*map(jax.tree.leaves, (history, entries)), strict=True):
         timeline[epochs[runs], runs] = entry
     return history
-
-
-def _blown_up(
-    job: Job, stop: np.ndarray, history: np.ndarray, epochs: np.ndarray, end: np.ndarray
-) -> np.ndarray:
-    judged = (Stop.COMPLETED, Stop.MAX_STEPS, Stop.NO_IMPROVEMENT, Stop.CALLBACK, Stop.PRUNED)
-    (runs,) = np.nonzero(~(end <= history[0]))
-    runs = runs[np.isin(stop[runs], judged)] if len(runs) else runs
-    if not len(runs):
-        return runs
-    plan = job.problem.model.plan
-    positions = epochs[runs] + np.arange(1 - blowup.TAIL, 1)[:, None]
-    tail = np.where(positions >= 0, history[np.maximum(positions, 0), runs], np.nan)
-    # With mini-batches the history holds means, and the last score says more than the last mean.
-    tail[-1] = end[runs]
-    peak = np.maximum.accumulate(history[:, runs])[
-        np.maximum(epochs[runs] - 1, 0), range(len(runs))
-    ]
-    if plan.batch_size:
-        peak = np.maximum(peak, history[epochs[runs], runs])
-    scale = job.assess([np.zeros_like(leaf) for leaf in job.state.params], runs).loss
-    noisy = bool(plan.batch_size or plan.takes_key)
-    judgement = blowup.blew_up(history[0, runs], peak, tail, np.nan_to_num(scale, posinf=0), noisy)
-    return runs[judgement | ~np.isfinite(end[runs])]

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 
 import jax
 
+from gdjax._problem import jax_settings
 from gdjax._problem.placement import cores
 from gdjax._problem.problem import Problem
 
@@ -18,6 +19,7 @@ class Workers:
     def __init__(self, problems: Sequence[Problem]) -> None:
         self.count = problems[0].options.devices.threads
         self._readers = [reader for problem in problems for reader in problem.model.readers]
+        self._calls_python = any(problem.model.calls_python for problem in problems)
         # Tiles wait for row orders, so the two cannot share threads.
         self.shuffler = ThreadPoolExecutor(max(1, cores() - 1))
         self._pool = ThreadPoolExecutor(self.count)
@@ -35,13 +37,13 @@ class Workers:
 
     def map(self, function: Callable[[Item], Value], items: Sequence[Item]) -> list[Value]:
         """On Ctrl-C or an error, drops what has not started and waits for the rest."""
-        # Ctrl-C would get lost if it met this thread inside a stream's callback.
-        if len(items) == 1 and not self._readers:
+        # Ctrl-C would get lost if it met this thread inside a callback, such as a stream's.
+        if len(items) == 1 and not (self._readers or self._calls_python):
             return [function(items[0])]
 
         def call(item: Item) -> Value:
             self.check_cancelled()
-            with jax.enable_x64(self._x64):
+            with jax.enable_x64(self._x64), jax_settings.suspended():
                 return function(item)
 
         futures: list[Future[Value]] = []

@@ -1,98 +1,199 @@
-"""Finds a column of shape (n, 1) meeting a vector of shape (n,), which silently gives (n, n)."""
+"""Finds a column of shape (n, 1) meeting a vector or a row, which silently gives (n, n)."""
 
+import itertools
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core, source_info_util
+import numpy as np
+from jax.extend import core
 
+from gdjax._problem.fingerprint import equations
+from gdjax._problem.flow import Flow, Place, inner_programs
 from gdjax._problem.traced import Traced
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 
 # These keep their operand's values apart from the type or the shape.
-_RESHAPES = frozenset({"broadcast_in_dim", "reshape", "convert_element_type"})
+_RESHAPES = frozenset({"broadcast_in_dim", "reshape", "convert_element_type", "transpose"})
+_FACTORISATIONS = frozenset({"cholesky", "eigh", "lu", "svd"})
+
+# Where in the user's code all pairs were made, and how many axes the column's partner had.
+_Pairing = tuple[str, int]
+
+
+class _Value(NamedTuple):
+    shape: tuple[int, ...]
+    from_params: bool
+    from_data: bool
+    is_matrix: bool = False  # of shape (n, n) in its own right, and not by broadcasting
+    is_captured: bool = False
+    is_turned: bool = False  # computed entry by entry from a vector that was given an axis
+    pairings: frozenset[_Pairing] = frozenset()  # that it was computed from, entry by entry
+    reshaped: tuple[Any, "_Value"] | None = None  # the equation and its operand
 
 
 class _Operand(NamedTuple):
     shape: tuple[int, ...]  # as the user's code passed it
-    source: Hashable  # the array that it is a reshaped view of
+    source: _Value  # the array that it is a reshaped view of
     expanded: bool  # whether the user's code added an axis to it
+    transposed: bool
 
 
 def refuse_accidental_broadcast(
     name: str, traced: Traced, rows: int | None, retrace: Callable[[int], Traced]
 ) -> None:
-    """`rows` is the batch's row count, or None for a function that captured its data."""
-    if rows is None:
-        sizes = {array.shape[0] for array in traced.captured if array.ndim and len(array) > 1}
-        found = {n: _find(traced.jaxpr, n, trust_expanded=True) for n in sizes}
-    else:
-        found = {rows: _find(traced.jaxpr, rows)}
-    for n, places in found.items():
-        if places and rows is not None:
-            places = _that_follow_the_rows(places, rows, retrace)
-        if places:
+    """`rows` is the batch's row count, or None for a function that takes no data."""
+    for n in _square_sizes(traced):
+        if n != rows and n not in _captured_rows(traced):
+            continue
+        pairings = _find(traced, n, is_batch=n == rows)
+        if pairings and n == rows:
+            pairings = _that_follow_the_rows(pairings, n, retrace)
+        if pairings:
+            place, axes = min(pairings)
             raise ValueError(
-                f"{name} combines an array of shape ({n}, 1) with one of shape ({n},), which "
-                f"broadcasts to ({n}, {n}) and pairs every row with every other, at {min(places)}. "
-                "Give predictions and targets the same shape: y.ravel(), or df['target'] for "
-                "df[['target']]. If all pairs are meant, write a[:, None] - b[None, :]."
+                f"{name} combines an array of shape ({n}, 1) with one of shape "
+                f"{(1, n)[-axes:]}, which broadcasts to ({n}, {n}) and pairs every row with "
+                f"every other, at {place}. Give predictions and targets the same shape: y.ravel(), "
+                "or df['target'] for df[['target']]. If all pairs are meant, write "
+                "a[:, None] - b[None, :]."
             )
 
 
+def _square_sizes(traced: Traced) -> set[int]:
+    shapes = {_shape(v) for eqn in equations(traced.jaxpr) for v in eqn.outvars}
+    return {shape[0] for shape in shapes if len(shape) == 2 and shape[0] == shape[1]}
+
+
+def _captured_rows(traced: Traced) -> Iterator[int]:
+    calls = (eqn for eqn in equations(traced.jaxpr) if eqn.primitive.name == "jit")
+    inner = (array for eqn in calls for array in inner_programs(eqn)[0][1])
+    return (len(x) for x in (*traced.captured, *inner) if np.ndim(x) and len(x) > 1)
+
+
 def _that_follow_the_rows(
-    places: set[str], rows: int, retrace: Callable[[int], Traced]
-) -> set[str]:
+    pairings: set[_Pairing], rows: int, retrace: Callable[[int], Traced]
+) -> set[_Pairing]:
     """A layer that happens to be as wide as the batch stops matching at another row count."""
     try:
         other = retrace(rows + 1)
     except (TypeError, ValueError):  # The function is tied to this row count.
-        return places if rows > 1 else set()
-    return places & _find(other.jaxpr, rows + 1)
+        return pairings if rows > 1 else set()
+    return pairings & _find(other, rows + 1, is_batch=True)
 
 
-def _find(jaxpr: core.Jaxpr, n: int, *, trust_expanded: bool = False) -> set[str]:
-    makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
-    places = set()
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name == "dot_general" or not _makes_square(eqn, n):
-            continue
-        operands = [
-            _as_passed(atom, eqn, makers)
-            for atom in eqn.invars
-            if isinstance(atom, core.Var) and not any(core.jaxprs_in_params(eqn.params))
-        ]
-        columns = [o for o in operands if o.shape == (n, 1) and not (trust_expanded and o.expanded)]
-        vectors = [o for o in operands if o.shape == (n,)]
-        # An array against itself, as in p[:, None] - p, is meant.
-        if any(column.source != vector.source for column in columns for vector in vectors):
-            places.add(source_info_util.summarize(eqn.source_info))
-    for inner in core.subjaxprs(jaxpr):
-        places |= _find(inner, n, trust_expanded=trust_expanded)
-    return places
+def _find(traced: Traced, n: int, *, is_batch: bool) -> set[_Pairing]:
+    search = _Search(n, is_batch)
+    params = len(traced.arguments[0])
+    inputs = [
+        search.given(shape, is_param=position < params)
+        for position, shape in enumerate(x.shape for x in jax.tree.leaves(traced.arguments))
+    ]
+    search.follow(traced.jaxpr, traced.captured, inputs)
+    return search.found - search.meant
 
 
-def _makes_square(eqn: core.JaxprEqn, n: int) -> bool:
-    return any(getattr(var.aval, "shape", None) == (n, n) for var in eqn.outvars)
+class _Search(Flow[_Value]):
+    def __init__(self, n: int, is_batch: bool) -> None:
+        super().__init__()
+        self.n, self.is_batch = n, is_batch
+        self.found: set[_Pairing] = set()
+        self.meant: set[_Pairing] = set()
+
+    def given(self, shape: tuple[int, ...], *, is_param: bool = False) -> _Value:
+        return _Value(shape, is_param, not is_param and bool(shape), self._is_square(shape))
+
+    def constant(self, value: Any, *, captured: bool) -> _Value:
+        return self.given(np.shape(value))._replace(is_captured=captured)
+
+    def apply(self, eqn: Any, operands: list[_Value | None], place: Place) -> _Value | None:
+        if not eqn.outvars:
+            return None
+        name, shape = eqn.primitive.name, _shape(eqn.outvars[0])
+        values = list(map(self._operand, operands, map(_shape, eqn.invars)))
+        from_data = name == "iota" or any(x.from_data for x in values)
+        result = _Value(shape, any(x.from_params for x in values), from_data)
+        if name in _RESHAPES:
+            result = result._replace(reshaped=(eqn, values[0]))
+        elif shape in ((self.n, 1), (1, self.n)):
+            alike = [_as_passed(x, eqn) for x in values if x.shape == shape]
+            result = result._replace(
+                is_turned=any(x.expanded or x.transposed for x in alike),
+                is_captured=any(x.source.is_captured for x in alike) and not result.from_params,
+            )
+        # All pairs are meant where they meet a true matrix, as in squared distances.
+        pairings = frozenset().union(*(x.pairings for x in values))
+        meets_matrix = self.n > 1 and any(x.is_matrix for x in values)
+        if meets_matrix or name in _FACTORISATIONS:
+            self.meant |= pairings
+        if not self._is_square(shape):
+            return result
+        spreads = name == "broadcast_in_dim" or (values and all(map(self._fits_square, values)))
+        is_matrix = name == "dot_general" or not spreads or meets_matrix
+        if not is_matrix and name not in _RESHAPES:
+            crossing = [
+                (column, other)
+                for column, other in itertools.permutations((_as_passed(x, eqn) for x in values), 2)
+                if column.shape == (self.n, 1) and other.shape in ((self.n,), (1, self.n))
+            ]
+            accidents = (other for column, other in crossing if self._is_accident(column, other))
+            pairings |= {(self.line, len(other.shape)) for other in accidents}
+            self.found |= pairings
+            is_matrix = bool(crossing) or not any(self._is_square(x.shape) for x in values)
+        return result._replace(is_matrix=is_matrix and pairings <= self.meant, pairings=pairings)
+
+    def _operand(self, value: _Value | None, shape: tuple[int, ...]) -> _Value:
+        if value is None:
+            return self.given(shape)
+        # A scan's slices are known by the fact about the whole array.
+        return value if value.shape == shape else value._replace(shape=shape, reshaped=None)
+
+    def _is_accident(self, column: _Operand, other: _Operand) -> bool:
+        if column.source is other.source:  # An array against itself, as in p[:, None] - p.
+            return False
+        predicts, is_predicted = _predicts(column, other), _predicts(other, column)
+        if len(other.shape) == 1:
+            # Captured rows cannot be changed to see whether the sizes only match by chance.
+            return self.is_batch or not column.expanded or predicts or is_predicted
+        # A row is meant where the code turned a vector to make it. NumPy does that unseen.
+        if predicts:
+            return not (other.expanded or other.transposed or other.source.is_captured)
+        is_spelled_out = other.expanded and (column.expanded or column.source.is_captured)
+        return is_predicted and not (is_spelled_out or other.transposed)
+
+    def _is_square(self, shape: tuple[int, ...]) -> bool:
+        return shape == (self.n, self.n)
+
+    def _fits_square(self, value: _Value) -> bool:
+        return len(value.shape) in (0, 2) and set(value.shape) <= {1, self.n}
 
 
-def _as_passed(var: Any, user: core.JaxprEqn, makers: dict[Any, core.JaxprEqn]) -> _Operand:
+def _shape(atom: Any) -> tuple[int, ...]:
+    return getattr(atom.aval, "shape", ())
+
+
+def _predicts(prediction: _Operand, target: _Operand) -> bool:
+    model = prediction.source
+    return model.from_params and model.from_data and not target.source.from_params
+
+
+def _as_passed(value: _Value, user: core.JaxprEqn) -> _Operand:
     """Undo the reshapes that jax.numpy made itself, in the same call as the operation."""
-    shape, expanded, implicit = var.aval.shape, False, True
-    while var in makers and makers[var].primitive.name in _RESHAPES:
-        maker = makers[var]
-        var = maker.invars[0]
+    shape, expanded, transposed, implicit = value.shape, False, False, True
+    while value.reshaped:
+        maker, value = value.reshaped
         implicit = implicit and _call_site(maker) == _call_site(user)
-        if implicit and maker.primitive.name == "reshape" and var.aval.ndim > 1:
+        if implicit and maker.primitive.name == "reshape" and len(value.shape) > 1:
             implicit = False  # A function such as jnp.outer flattened it on purpose.
         if implicit:
-            shape = var.aval.shape
-        expanded = expanded or len(var.aval.shape) < len(shape)
-        if isinstance(var, core.Literal):
-            break
-    return _Operand(shape, id(var), expanded)
+            shape = value.shape
+        expanded = expanded or len(value.shape) < len(shape)
+        transposed = transposed or maker.primitive.name == "transpose"
+    return _Operand(
+        shape, value, expanded or (value.is_turned and value.shape == shape), transposed
+    )
 
 
 def _call_site(eqn: core.JaxprEqn) -> Hashable:

@@ -29,7 +29,10 @@ class Label:
 
 
 def column_names(source: Any) -> tuple[Any, ...] | None:
-    return tuple(source.columns) if hasattr(source, "columns") else None
+    for attribute in ("column_names", "columns"):  # A pyarrow Table's `columns` are its arrays.
+        if hasattr(type(source), attribute):
+            return tuple(getattr(source, attribute))
+    return None
 
 
 def is_on_disk(array: Any) -> bool:
@@ -54,10 +57,13 @@ def to_array(source: Any, name: str) -> Any:
         return source
     if isinstance(source, np.ma.MaskedArray) and np.ma.is_masked(source):
         return source.astype(np.result_type(source.dtype, np.float32)).filled(np.nan)
-    if hasattr(source, "iloc") and source.ndim == 2 and len(set(source.dtypes)) > 1:
-        # Mixed columns would be read as Python objects, one at a time.
-        columns = [to_array(x, f"{name}, column {title!r}") for title, x in source.items()]
-        return np.stack(columns, axis=1)
+    if columns := _unlike_columns(source):
+        # As a whole they would be read as Python objects, one at a time.
+        pairs = zip(column_names(source) or (), columns, strict=True)
+        return np.array([to_array(x, f"{name}, column {title!r}") for title, x in pairs]).T
+    is_nullable = hasattr(source, "hasnans") and not isinstance(source.dtype, np.dtype)
+    if is_nullable and source.dtype.kind in "biuf" and source.hasnans:
+        return source.to_numpy(float, na_value=np.nan)
     try:
         array = np.asarray(source)
     except ValueError as error:
@@ -65,6 +71,17 @@ def to_array(source: Any, name: str) -> Any:
     if array.dtype.kind in "biufc" or jnp.issubdtype(array.dtype, jnp.floating):
         return array
     return _from_objects(source, array, Label(name, column_names(source)))
+
+
+def _unlike_columns(source: Any) -> list[Any]:
+    """The columns of a table, unless they are all of one NumPy type."""
+    if hasattr(type(source), "column_names"):
+        return source.columns
+    if not (hasattr(source, "iloc") and source.ndim == 2):
+        return []
+    dtypes = set(source.dtypes)
+    is_plain = len(dtypes) == 1 and isinstance(dtypes.pop(), np.dtype)
+    return [] if is_plain else [column for _, column in source.items()]
 
 
 def _from_objects(source: Any, array: np.ndarray, label: Label) -> np.ndarray:
@@ -90,7 +107,12 @@ def _from_objects(source: Any, array: np.ndarray, label: Label) -> np.ndarray:
 
 def device_dtype(array: Any) -> np.dtype:
     dtype = array.dtype
-    return dtype if isinstance(array, jax.Array) else canonicalize_dtype(dtype.newbyteorder("="))
+    return dtype if isinstance(array, jax.Array) else canonicalize_dtype(native(dtype))
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    """In this machine's byte order, which is the only one that JAX reads."""
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def cast(stack: np.ndarray, label: Callable[[int], Label], dtype: Any = None) -> np.ndarray:

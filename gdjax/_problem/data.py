@@ -62,9 +62,10 @@ class Data:
             return self.take(dataset, rows, jnp.minimum(rows + count, self.rows - 1))
         return [slice_rows(x, start, count) for x in self.arrays]
 
-    def take(self, dataset: Any, rows: jax.Array, upcoming: jax.Array) -> Leaves:
+    def take(self, dataset: Any, rows: jax.Array, upcoming: jax.Array | None = None) -> Leaves:
         """`upcoming` are the rows likely to be wanted next, which a stream reads meanwhile."""
         if self.reader:
+            upcoming = rows if upcoming is None else upcoming
             return stream.fetch(self.arrays[0], rows, upcoming, self.batch_shapes(len(rows)))
         index = (dataset, rows) if self.datasets > 1 else rows
         return [

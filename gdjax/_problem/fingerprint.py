@@ -3,6 +3,7 @@
 Equal fingerprints mean equal values and equal derivatives. Anything unknown is a miss.
 """
 
+import functools
 import hashlib
 import inspect
 import re
@@ -22,6 +23,17 @@ class Opaque(Exception):
     """The program holds something that cannot be compared with another program's."""
 
 
+class Key(tuple[Hashable, ...]):
+    """A fingerprint that is hashed only once, as several caches are asked for it."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+
 # An inner `jit` hands back the same jaxpr on every trace, so each is read once.
 _inner_programs: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
 
@@ -38,7 +50,7 @@ _FIXED_RULES = frozenset(
 )
 
 
-def fingerprint(jaxpr: core.Jaxpr, *, rules: bool = True) -> Hashable:
+def fingerprint(jaxpr: core.Jaxpr, *, rules: bool = True) -> tuple[Hashable, ...]:
     """The structure of `jaxpr`, with the shapes but not the values of the arrays it captured."""
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     numbers = {var: number for number, var in enumerate(inputs)}
@@ -62,7 +74,7 @@ def fingerprint(jaxpr: core.Jaxpr, *, rules: bool = True) -> Hashable:
     return tuple(var.aval for var in inputs), tuple(steps), tuple(map(read, jaxpr.outvars))
 
 
-def fingerprint_with_arrays(closed: core.ClosedJaxpr, *, rules: bool = True) -> Hashable:
+def _fingerprint_with_arrays(closed: core.ClosedJaxpr, *, rules: bool = True) -> Hashable:
     """For a program whose captured arrays are compiled in, so that their values count too."""
     return fingerprint(closed.jaxpr, rules=rules), tuple(map(_contents, closed.consts))
 
@@ -77,9 +89,9 @@ def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
 def _freeze(value: Any, rules: bool) -> Hashable:
     if isinstance(value, core.ClosedJaxpr):
         if not rules:
-            return fingerprint_with_arrays(value, rules=False)
+            return _fingerprint_with_arrays(value, rules=False)
         if value not in _inner_programs:
-            _inner_programs[value] = fingerprint_with_arrays(value)
+            _inner_programs[value] = _fingerprint_with_arrays(value)
         return _inner_programs[value]
     if isinstance(value, core.Jaxpr):
         return fingerprint(value, rules=rules)
@@ -139,7 +151,7 @@ def _derivative(jaxpr: core.Jaxpr, eqn: core.JaxprEqn) -> Hashable:
         traced = jax.make_jaxpr(backward)([v.aval for v in inputs], [v.aval for v in outputs])
     except Exception as error:
         raise Opaque from error
-    return fingerprint_with_arrays(traced, rules=False)
+    return _fingerprint_with_arrays(traced, rules=False)
 
 
 def _inexact(arrays: Any) -> list[Any]:
@@ -147,5 +159,12 @@ def _inexact(arrays: Any) -> list[Any]:
 
 
 def portable(key: Any) -> str:
-    """A fingerprint as text that is the same in every process."""
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(key))
+    """A fingerprint as text that is the same in every process, and on every kind of device."""
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(_without_precision(key)))
+
+
+def _without_precision(key: Any) -> Any:
+    if not isinstance(key, tuple):
+        return key
+    is_precision = len(key) == 2 and isinstance(key[0], str) and key[0] == "precision"
+    return None if is_precision else tuple(map(_without_precision, key))

@@ -11,9 +11,9 @@ import numpy as np
 import optax
 
 from gdjax._problem.objective import parameters_of
-from gdjax._problem.optimizer import is_ready
 from gdjax._problem.options import Options, non_negative, scalar, whole_number
 from gdjax._problem.params import identity
+from gdjax._problem.protocol import is_ready
 
 MAX_RUNS = 1_000_000
 
@@ -87,14 +87,23 @@ def expand(grid: Any, options: Options) -> Grid:
 
 def families(grid: Grid) -> np.ndarray:
     """A number for each run, equal for runs that differ only in a numeric learning rate."""
-    kinds: dict[str, Iterable[Hashable]] = {
-        name: map(identity, axis.values) for name, axis in grid.items()
+    rates = (isinstance(x, float) or identity(x) for x in grid["learning_rate"].values)
+    return group_numbers(grid, _identities(grid) | {"learning_rate": rates})
+
+
+def differ_only_in_seed(grid: Grid) -> bool:
+    """Whether some two runs do."""
+    if not grid["seed"].varies:
+        return False
+    others = {name: kinds for name, kinds in _identities(grid).items() if name != "seed"}
+    return group_numbers(grid, others).max() < group_numbers(grid, _identities(grid)).max()
+
+
+def _identities(grid: Grid) -> dict[str, Iterable[Hashable]]:
+    return {
+        name: range(len(x.values)) if isinstance(x.values, np.ndarray) else map(identity, x.values)
+        for name, x in grid.items()
     }
-    kinds["learning_rate"] = (
-        isinstance(x, float) or identity(x) for x in grid["learning_rate"].values
-    )
-    kinds |= {k: range(len(x.values)) for k, x in grid.items() if isinstance(x.values, np.ndarray)}
-    return group_numbers(grid, kinds)
 
 
 def group_numbers(grid: Grid, kinds: Mapping[str, Iterable[Hashable]]) -> np.ndarray:

@@ -1,79 +1,224 @@
-"""Finds integer data that fit JAX's types, but that the loss would round or overflow."""
+"""Refuses data that a function would silently misread: bad indices, and integers that wrap."""
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
-from gdjax._problem import columns
+from gdjax._cache import Cache
+from gdjax._problem import columns, jax_settings
+from gdjax._problem.data import Data
+from gdjax._problem.model import Model
+from gdjax._problem.ranges import SUMS, Hazard, Hazards, Origin
+from gdjax._problem.rehearsal import Incident, rehearse
 from gdjax._problem.source import Source, stacked
 from gdjax._problem.traced import Traced
+from gdjax._types import Function, Leaves
 
-_KEEP_ALL_ENTRIES = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
-_PICK_ENTRIES = frozenset({"dynamic_slice", "gather", "slice"})
+_GROUP_ELEMENTS = 2**20
+_OPERATIONS = {
+    "add": "addition",
+    "sub": "subtraction",
+    "mul": "product",
+    "convert_element_type": "conversion",
+    "dot_general": "matrix product",
+    "reduce_sum": "sum",
+}
 
-
-class _Use(NamedTuple):
-    """What a value in the loss is, in terms of an integer array."""
-
-    power: int = 1
-    whole: bool = True  # whether it covers every entry
-    as_float: bool = False
-
-
-def refuse_ruined_integers(sources: Sequence[Source], loss: Traced, first_position: int) -> None:
-    for leaf, array in enumerate(sources[0].arrays):
-        if isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.size:
-            start = {loss.jaxpr.invars[first_position + leaf]: _Use()}
-            _check(sources, leaf, list(_uses(loss.jaxpr, start)))
+_rehearsals: Cache[Function] = Cache(64)
 
 
-def _check(sources: Sequence[Source], leaf: int, uses: list[_Use]) -> None:
-    arrays = [source.arrays[leaf] for source in sources]
-    # Timestamps fit in int32, but not in the float32 that a loss may turn them into.
-    if arrays[0].itemsize > 2 and any(use.as_float for use in uses):
-        columns.refuse_too_fine(*stacked(sources, leaf))
-    if (power := max((use.power for use in uses if use.whole), default=1)) > 1:
-        limits = np.iinfo(columns.device_dtype(arrays[0]))
-        for source, array in zip(sources, arrays, strict=True):
-            largest = max(int(array.min()), int(array.max()), key=abs)
-            if not limits.min <= largest**power <= limits.max:
-                raise ValueError(
-                    f"{source.label(leaf).name} holds the integer {largest}, and the loss raises "
-                    f"it to the power {power}, which does not fit in {limits.dtype}. Convert it "
-                    "with .astype(float)."
-                )
+class Reading(NamedTuple):
+    """One of the user's functions, and what it reads."""
+
+    name: str
+    function: Traced
+    data: Data | None
+    sources: Sequence[Source]
 
 
-def _uses(jaxpr: core.Jaxpr, known: dict[Any, _Use]) -> Iterator[_Use]:
-    """Follows the array only while its size is certain, so that no right loss is refused."""
-    for eqn in jaxpr.eqns:
-        read = [known.get(atom) if isinstance(atom, core.Var) else None for atom in eqn.invars]
-        if not any(read):
-            continue
-        if eqn.primitive.name == "jit":
-            inner = eqn.params["jaxpr"].jaxpr
-            pairs = zip(inner.invars, read, strict=True)
-            yield from _uses(inner, {var: use for var, use in pairs if use})
-        elif use := _after(eqn, read):
-            yield use
-            if not use.as_float:
-                known[eqn.outvars[0]] = use
+def readings(
+    model: Model, metrics: Iterable[str], sources: Sequence[Source], held_out: Sequence[Source]
+) -> Iterator[Reading]:
+    yield Reading("the loss", next(iter(model.step_loss.values())), model.data, sources)
+    if model.validation_loss:
+        yield Reading("validation_loss", model.validation_loss, model.validation, held_out)
+    elif model.validation:
+        rows = model.plan.batch_rows(model.validation.rows)[0]
+        yield Reading("the loss", model.score_loss[rows or 0], model.validation, held_out)
+    for name, metric in zip(metrics, model.metrics, strict=True):
+        yield Reading(
+            f"metrics[{name!r}]", metric, model.validation or model.data, held_out or sources
+        )
 
 
-def _after(eqn: Any, read: list[_Use | None]) -> _Use | None:
-    name, first = eqn.primitive.name, read[0]
-    if name in ("convert_element_type", "dot_general"):
-        is_float = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
-        return _Use(as_float=True) if is_float else None
-    if first is None:
-        return None
-    if name in _KEEP_ALL_ENTRIES or name in _PICK_ENTRIES:
-        return first._replace(whole=first.whole and name in _KEEP_ALL_ENTRIES)
-    if name in ("integer_pow", "square"):
-        return first._replace(power=first.power * eqn.params.get("y", 2))
-    if name == "mul" and (second := read[1]):
-        return _Use(first.power + second.power, first.whole and second.whole)
-    return None
+def refuse_misread_integers(reading: Reading, params: Leaves, keywords: dict[str, Any]) -> None:
+    """`params` and `keywords` are those of any one run."""
+    if not reading.function.uses_integers:
+        return
+    sources = reading.sources
+    arrays = list(sources[0].arrays) if sources else []
+    if len(sources) > 1:
+        arrays = [np.concatenate([x.arrays[i][:] for x in sources]) for i in range(len(arrays))]
+    search = Hazards(reading.function, arrays)
+    for leaf, array in (search.origins[origin] for origin in search.as_floats):
+        # Timestamps fit in int32, but not in the float32 that a loss may turn them into.
+        is_wide = array.dtype.kind in "iu" and array.dtype.itemsize > 2
+        if leaf is not None and is_wide and isinstance(array, np.ndarray):
+            columns.refuse_too_fine(*stacked(sources, leaf))
+    if search.found:
+        _Check(reading, list(search.found.values()), search.origins, params, keywords).refuse()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Check:
+    reading: Reading
+    hazards: list[Hazard]
+    origins: list[Origin]
+    params: Leaves
+    keywords: dict[str, Any]
+
+    def refuse(self) -> None:
+        for dataset in range(max(1, len(self.reading.sources))):
+            for batches in self._groups():
+                _, matters = self._rehearse(dataset, batches, np.ones(len(self.hazards), bool))
+                if matters.any():
+                    raise ValueError(
+                        self._explain(dataset, batches[matters.argmax()], batches.shape)
+                    )
+
+    def _groups(self) -> Iterator[np.ndarray]:
+        """Row numbers, as (batches, rows). Batches and groups overlap to keep one shape."""
+        function, data = self.reading.function, self.reading.data
+        if data is None:
+            yield np.zeros((1, 0), np.int32)
+            return
+        size = function.arguments[1][0].shape[0]
+        batches = math.ceil(data.rows / size)
+        group = max(1, min(batches, _GROUP_ELEMENTS // (size * data.row_elements)))
+        for first in range(0, batches, group):
+            starts = np.minimum((first + np.arange(group)) * size, data.rows - size)
+            yield (starts[:, None] + np.arange(size)).astype(np.int32)
+
+    def _rehearse(self, dataset: int, batches: np.ndarray, chosen: np.ndarray) -> Any:
+        function, data = self.reading.function, self.reading.data
+        inputs = function.captured, data and data.arrays, self.params, self.keywords
+        arguments = *inputs, np.int32(dataset), batches, chosen
+        hazards = tuple(hazard[:4] for hazard in self.hazards)
+        shapes = data and data.key, tuple(self.keywords), batches.shape
+        key = function.key, hazards, shapes, jax_settings.present()
+        results = jax.device_get(_rehearsals.get(key, lambda: self._compile(arguments))(*arguments))
+        if data and data.reader:
+            data.reader.rest()
+            data.reader.raise_error()
+        return results
+
+    def _compile(self, arguments: tuple[Any, ...]) -> Function:
+        def run(slopes: bool, *arguments: Any) -> Any:
+            captured, arrays, params, keywords, dataset, batches, chosen = arguments
+            function = dataclasses.replace(self.reading.function, captured=captured)
+            rows, flat = [], batches.ravel()
+            if self.reading.data:
+                data = dataclasses.replace(self.reading.data, arrays=arrays)
+                rows = [x.reshape(*batches.shape, *x.shape[1:]) for x in data.take(dataset, flat)]
+            params, keywords = jax.tree.map(_jittered, (params, keywords))
+            key = [jax.random.key(0) for _ in function.arguments[3:]]
+
+            def for_batch(batch: Any) -> Any:
+                inputs = params, batch[1], keywords, *key
+                return rehearse(function, self.hazards, inputs, chosen, slopes=slopes)
+
+            return jax.lax.map(for_batch, (batches, rows))
+
+        try:
+            return jax.jit(run, static_argnums=0).lower(True, *arguments).compile()
+        except (TypeError, ValueError, NotImplementedError):  # A metric need not be differentiable.
+            return jax.jit(run, static_argnums=0).lower(False, *arguments).compile()
+
+    def _explain(self, dataset: int, rows: np.ndarray, shape: tuple[int, ...]) -> str:
+        """`rows` are a batch in which some hazard matters."""
+
+        def rehearse_alone(number: int, part: np.ndarray) -> tuple[Incident, bool]:
+            batches = np.broadcast_to(np.resize(part, shape[1]), shape)
+            chosen = np.arange(len(self.hazards)) == number
+            incidents, matters = self._rehearse(dataset, batches, chosen)
+            return Incident(*(field[0] for field in incidents[number])), bool(matters[0])
+
+        alone = [rehearse_alone(number, rows) for number in range(len(self.hazards))]
+        number = max(range(len(alone)), key=lambda i: (alone[i][1], alone[i][0].occurs))
+        hazard = self.hazards[number]
+        # Halve the batch until one row is left. A fault that needs several rows has no row.
+        while len(rows) > 1 and hazard.eqn.primitive.name not in SUMS:
+            halves = (half for half in np.array_split(rows, 2) if rehearse_alone(number, half)[1])
+            if (half := next(halves, None)) is None:
+                break
+            rows = half
+        incident, _ = rehearse_alone(number, rows)
+        row = int(rows[0]) if len(rows) == 1 else None
+        cause = self._cause(hazard, dataset, row, incident.value)
+        return _message(self.reading.name, hazard, cause, int(incident.size))
+
+    def _cause(self, hazard: Hazard, dataset: int, row: int | None, value: Any) -> str:
+        """Such as "data[1] holds the integer 4 in row 7"."""
+        name = self.reading.name
+        number = f"the integer {value:.0f}" if np.isfinite(value) else str(value)
+        origins = [self.origins[origin] for origin in sorted(hazard.origins)]
+        in_row = "" if row is None else f" in row {row} (counting from 0)"
+        labels = []
+        for leaf, array in origins:
+            if leaf is None:
+                if len(matches := _matches(array, value)):
+                    return (
+                        f"An array of shape {array.shape} that {name} captured holds {number} in "
+                        f"row {matches[0, 0]} (counting from 0)"
+                    )
+                continue
+            source = self.reading.sources[dataset]
+            labels.append(source.label(leaf).name)
+            if row is not None and len(at := _matches(source.arrays[leaf][row : row + 1], value)):
+                return f"{source.label(leaf).column(tuple(at[0, 1:]))} holds {number}{in_row}"
+        if labels:
+            return f"From {' and '.join(labels)}{in_row}, {name} computes {number}"
+        return f"{name} uses {number}"
+
+
+def _matches(array: Any, value: Any) -> np.ndarray:
+    return np.argwhere(np.isclose(np.asarray(array, float), value, rtol=0, equal_nan=True))
+
+
+def _jittered(array: jax.Array) -> jax.Array:
+    """A start of zeros would hide what the function depends on."""
+    noise = 0.1 + 0.05 * jnp.sin(jnp.arange(array.size, dtype=float) ** 1.5).reshape(array.shape)
+    return jnp.where(array == 0, noise, array * (1 - noise)).astype(array.dtype)
+
+
+def _message(name: str, hazard: Hazard, cause: str, size: int) -> str:
+    eqn = hazard.eqn
+    if hazard.kind == "overflow":
+        operation = _OPERATIONS.get(eqn.primitive.name, eqn.primitive.name)
+        is_square = (
+            len(eqn.invars) == 2 and eqn.invars[0] is eqn.invars[1] and operation == "product"
+        )
+        if is_square or operation in ("integer_pow", "square"):
+            operation = f"power {eqn.params.get('y', 2)}"
+        return (
+            f"{cause}, and the {operation} at {hazard.line} does not fit in "
+            f"{eqn.outvars[0].aval.dtype}, so {name} would go on with a wrong number. Compute in "
+            "floats, with .astype(float), and drop rows with missing values."
+        )
+    if hazard.kind == "one_hot":
+        use, padding = f"a label for one_hot with {size} classes", "Give padding the label -1."
+    else:
+        use = f"an index into a table of size {size}"
+        padding = (
+            "Drop or mask out the rows of padding and missing ids, such as the -1 of "
+            "pandas.factorize. To wrap or clip on purpose, write ids % size or jnp.clip."
+        )
+    return (
+        f"{cause}, which at {hazard.line} is {use} and must be from 0 to {size - 1}. Number the "
+        f"ids from 0, as np.unique(ids, return_inverse=True) does, or raise the size. {padding}"
+    )

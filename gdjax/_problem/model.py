@@ -1,7 +1,7 @@
 """Everything that compiled code needs to know about a problem, apart from each run's own values."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import jax
@@ -9,12 +9,12 @@ import jax.numpy as jnp
 
 from gdjax._problem.data import Data
 from gdjax._problem.objective import Objective
-from gdjax._problem.optimizer import Optimizer
+from gdjax._problem.optimizer import Choice, Optimizer
 from gdjax._problem.options import Options
 from gdjax._problem.params import Layout
 from gdjax._problem.placement import Placement
 from gdjax._problem.stream import Reader
-from gdjax._problem.traced import Traced, trace
+from gdjax._problem.traced import Traced, trace, traced_in
 from gdjax._types import Function, Leaves
 
 
@@ -56,20 +56,35 @@ class Model:
     validation_loss: Traced | None
     metrics: list[Traced]
     project: Traced | None
-    optimizer: Optimizer = dataclasses.field(metadata={"static": True})
+    optimizer: Optimizer
     plan: Plan = dataclasses.field(metadata={"static": True})
 
     @property
     def key(self) -> Hashable:
-        """Equal for models that compile to the same code."""
-        parts = {name: x for name, x in vars(self).items() if name not in ("optimizer", "plan")}
-        leaves, structure = jax.tree.flatten(parts, is_leaf=lambda x: isinstance(x, Traced | Data))
-        return structure, tuple(x.key for x in leaves), self.optimizer.traits.key, self.plan
+        """Equal for models that compile to the same code. A user's code runs only as `Traced`."""
+        parts, structure = jax.tree.flatten(self, is_leaf=lambda x: isinstance(x, Traced | Data))
+        return structure, tuple(part.key for part in parts)
 
     @property
     def functions(self) -> list[Traced]:
+        """The loss, the scores and the projection."""
         parts = self.step_loss, self.score_loss, self.validation_loss, self.metrics, self.project
-        return jax.tree.leaves(parts, is_leaf=lambda x: isinstance(x, Traced))
+        return traced_in(parts)
+
+    @property
+    def calls_python(self) -> bool:
+        return any(function.calls_python for function in traced_in(self))
+
+    @property
+    def skips_bad_batches(self) -> bool:
+        return self.optimizer.traits.skips_bad_batches and self.plan.batch_size is not None
+
+    @property
+    def draws_from_seed(self) -> bool:
+        """Whether the seed changes a run, through its row orders or its keys."""
+        jaxpr = next(iter(self.step_loss.values())).jaxpr
+        key = jaxpr.invars[-1] if self.plan.takes_key else None
+        return self.plan.shuffle or any(atom is key for eqn in jaxpr.eqns for atom in eqn.invars)
 
     @property
     def readers(self) -> list[Reader]:
@@ -87,13 +102,15 @@ class Model:
 def build_model(
     options: Options,
     loss: Objective,
-    optimizer: Optimizer,
+    swept: Collection[str],
+    optimizer: Choice,
+    shapes: Leaves,
     validation: Data | None,
     batch_size: int | None,
     runs: int,
 ) -> Model:
     """Trace each of the user's functions for every shape that it will meet."""
-    data, layout, shapes = loss.data, loss.layout, optimizer.param_shapes
+    data, layout = loss.data, loss.layout
     rows = data.rows if data else None
     plan = Plan(
         rows=rows,
@@ -108,7 +125,7 @@ def build_model(
     )
 
     def trace_whole(name: str, function: Function, on: Data | None) -> Traced:
-        return Objective(name, function, layout, on).trace(shapes, on.rows if on else None)
+        return loss.scorer(name, function, on, swept).trace(shapes, on.rows if on else None)
 
     step_loss = {n or 0: loss.trace(shapes, n, training=True) for n in plan.batch_rows(rows)}
     score_loss = {} if plan.takes_key else dict(step_loss)
@@ -126,8 +143,9 @@ def build_model(
         for name, metric in options.metrics.items()
     ]
     project = _trace_projection(options.project, layout, shapes) if options.project else None
+    traced = optimizer.trace(layout, shapes, step_loss, projects=project is not None)
     return Model(
-        data, validation, step_loss, score_loss, validation_loss, metrics, project, optimizer, plan
+        data, validation, step_loss, score_loss, validation_loss, metrics, project, traced, plan
     )
 
 

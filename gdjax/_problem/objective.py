@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -25,6 +25,13 @@ def parameters_of(function: Function) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
+def _fixed_by_partial(function: Function) -> set[str]:
+    function = inspect.unwrap(function, stop=lambda inner: isinstance(inner, functools.partial))
+    if not isinstance(function, functools.partial):
+        return set()
+    return function.keywords.keys() | _fixed_by_partial(function.func)
+
+
 @dataclasses.dataclass(frozen=True)
 class Objective:
     """A function of the parameters and a batch that returns one number."""
@@ -35,21 +42,51 @@ class Objective:
     data: Data | None
     fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # keywords, compiled in
     varying: tuple[str, ...] = ()  # keywords that each run sets to a float
+    ignored: frozenset[str] = frozenset()  # those of them that the function is not given
 
     @functools.cached_property
-    def key_parameter(self) -> inspect.Parameter | None:
+    def open_parameters(self) -> dict[str, inspect.Parameter]:
+        """Those that the parameters and the data, which arrive by position, do not fill."""
         parameters = parameters_of(self.function)
-        # A data array that happens to be called `key` arrives by position.
         positional = 1 + (len(self.data.arguments(self.data.row_shapes)) if self.data else 0)
         by_position = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        return None if "key" in by_position[:positional] else parameters.get("key")
+        return {name: p for name, p in parameters.items() if name not in by_position[:positional]}
+
+    @property
+    def key_parameter(self) -> inspect.Parameter | None:
+        return self.open_parameters.get("key")
+
+    def scorer(
+        self, name: str, function: Function, data: Data | None, swept: Collection[str]
+    ) -> "Objective":
+        """A score for this loss's runs. `swept` are the keywords of the loss that a grid sets."""
+        scorer = Objective(name, function, self.layout, data)
+        shared = (scorer.open_parameters.keys() & swept) - _fixed_by_partial(function)
+        for keyword in sorted(shared):
+            if (default := scorer.open_parameters[keyword].default) is not inspect.Parameter.empty:
+                called = getattr(function, "__name__", "f").replace("<lambda>", "f")
+                raise ValueError(
+                    f"The grid sets {keyword}, but {name} would score every run at its default, "
+                    f"{keyword}={default!r}. Say which is meant. For each run's value, give it no "
+                    f"default: lambda params, *data, {keyword}: {called}(params, *data, {keyword}="
+                    f"{keyword}). For one value, as when {keyword} is a penalty: "
+                    f"functools.partial({called}, {keyword}={default!r})."
+                )
+        # A run of a list may leave a keyword to the loss's default.
+        fixed = {
+            keyword: self.fixed.get(keyword, self.open_parameters[keyword].default)
+            for keyword in sorted(shared.difference(self.varying))
+        }
+        ignored = frozenset(self.varying) - shared
+        return dataclasses.replace(scorer, fixed=fixed, varying=self.varying, ignored=ignored)
 
     def __call__(
         self, params: Leaves, batch: Leaves, keywords: Mapping[str, Any], key: Any = None
     ) -> jax.Array:
         """Without `key` it scores: an optional key is left out, and a required one is fixed."""
-        arguments = self.layout.rebuild(params), *(self.data.arguments(batch) if self.data else ())
-        keywords = {**self.fixed, **keywords}
+        tree = self.layout.rebuild(self.layout.as_given(params))
+        arguments = tree, *(self.data.arguments(batch) if self.data else ())
+        keywords = {k: x for k, x in {**self.fixed, **keywords}.items() if k not in self.ignored}
         wanted = self.key_parameter
         if wanted and (key is not None or wanted.default is wanted.empty):
             keywords["key"] = jax.random.key(0) if key is None else key
@@ -70,12 +107,15 @@ class Objective:
             self.data and self.data.arguments([0] * len(row_shapes)),
         )
         inputs = self.name, self.function, holders, self.fixed, self.varying, training
-        shapes = self.layout.structure, tuple(params), row_shapes, rows
-        return traced_once(lambda: self._trace(params, rows, training), inputs, shapes)
+        shapes = self.layout.structure, self.layout.dtypes, tuple(params), row_shapes, rows
+        return traced_once(
+            lambda: self._trace(params, rows, training), inputs, (shapes, self.ignored)
+        )
 
     def _trace(self, params: Leaves, rows: int | None, training: bool) -> Traced:
         keywords = {name: float_shape() for name in self.varying}
-        key = [jax.eval_shape(jax.random.key, 0)] if training and self.key_parameter else []
+        # A fresh function, or JAX would remember the shape under another generator.
+        key = [jax.eval_shape(lambda: jax.random.key(0))] if training and self.key_parameter else []
 
         def trace_for(rows: int | None) -> Traced:
             batch = self.data.batch_shapes(rows) if self.data and rows else []

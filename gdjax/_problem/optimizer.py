@@ -1,75 +1,69 @@
-"""Drives any optax optimizer, giving each what its `update` needs."""
+"""Traces an optimizer. Those traces are what runs, so they are also what finds compiled code."""
 
+import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from gdjax._problem.fingerprint import Opaque, fingerprint_with_arrays
-from gdjax._problem.objective import parameters_of
+from gdjax._problem import protocol
+from gdjax._problem.gradients import have_gradients
 from gdjax._problem.params import Layout
 from gdjax._problem.recipe import traced_once
-from gdjax._problem.traced import advising_on_jax, float_shape
-from gdjax._types import Function, Leaves, OptimizerLike, PyTree
+from gdjax._problem.schedules import Schedule, schedules_in
+from gdjax._problem.traced import Traced, float_shape, shape_of, trace
+from gdjax._types import Leaves, OptimizerLike, PyTree
 
-_REFUSED = {
-    optax.LookaheadState: (
-        "optax.lookahead is not supported: it trains two copies of the parameters, and gdjax "
-        "trains one. optax.contrib.schedule_free averages in a similar way."
-    ),
-    optax.contrib.DifferentiallyPrivateAggregateState: (
-        "optax.contrib.dpsgd and differentially_private_aggregate are not supported: they need "
-        "a gradient for each row, and would give no privacy with the batch's gradient."
-    ),
-}
+_NAME = "The optimizer or its schedule"
+_MOST_WIDENINGS = 8
 
 
-def is_ready(optimizer: Any) -> bool:
-    """Whether it is an optimizer already, rather than a function that makes one."""
-    has_methods = hasattr(optimizer, "init") and hasattr(optimizer, "update")
-    return has_methods and not isinstance(optimizer, type)
+class Traits(NamedTuple):
+    param_shapes: tuple[jax.ShapeDtypeStruct, ...]
+    state_shapes: tuple[jax.ShapeDtypeStruct, ...]
+    state_kinds: tuple[str, ...]
+    skips_bad_batches: bool
+    adds_raw_gradient: bool  # to some array, as optax.masked does to those that it leaves out
 
 
-class _Traits(NamedTuple):
-    key: Hashable
-    state_shapes: PyTree
-    state_kinds: list[str]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Optimizer:
-    """Built inside compiled code from each run's floats, so that a new rate compiles nothing.
+    """Functions of each run's floats, so that a new rate compiles nothing.
 
     Its state is a flat list of plain arrays, which the host can stack and slice.
     """
 
-    source: OptimizerLike
-    fixed: Mapping[str, Any]  # keywords, compiled in
-    varying: tuple[str, ...]  # keywords that each run sets to a float
-    layout: Layout
-    param_shapes: Leaves
+    init: Traced  # (params, floats) -> state
+    # (params, state, floats, value, gradient, what the loss takes) -> params, state. One that calls
+    # the loss has an entry for each row count of a batch. Any other has one entry, under None.
+    updates: dict[Any, Traced]
+    evaluation_params: Traced | None  # (params, state) -> the parameters to score and return
+    lowest_rate: Traced | None  # (step, floats) -> the lowest rate of its schedules
+    traits: Traits = dataclasses.field(metadata={"static": True})
 
-    @functools.cached_property
-    def traits(self) -> _Traits:
-        trained = tuple(leaf is None for leaf in self.layout.fixed)
-        shapes = self.layout.structure, trained, tuple(self.param_shapes)
-        # A user's code could call the methods of the parameters' classes, which no recipe covers.
-        inputs = self.source, self.fixed, self.varying
-        return traced_once(self._trace, inputs, shapes, optax_only=True)
+    @property
+    def param_shapes(self) -> Leaves:
+        return list(self.traits.param_shapes)
 
-    @functools.cached_property
+    @property
+    def bytes_per_run(self) -> int:
+        """Of the parameters and the state."""
+        shapes = *self.traits.param_shapes, *self.traits.state_shapes
+        return max(1, sum(x.size * x.dtype.itemsize for x in shapes))
+
+    @property
+    def calls_loss(self) -> bool:
+        return None not in self.updates
+
+    @property
     def evaluates_elsewhere(self) -> bool:
-        """Whether the parameters to score and return differ from those that take the steps."""
-        kinds = optax.contrib.ScheduleFreeState, optax.contrib.SAMState
-        return bool(_find(self.traits.state_shapes, kinds))
-
-    def init(self, params: Leaves, floats: Mapping[str, Any]) -> Leaves:
-        return _flatten(self._build(floats).init(self.layout.trained_only(params)))
+        return self.evaluation_params is not None
 
     def step(
         self,
@@ -78,113 +72,193 @@ class Optimizer:
         floats: Mapping[str, Any],
         value: jax.Array,
         gradient: Leaves,
-        objective: Function,
+        rows: int = 0,
+        loss_inputs: tuple[Any, ...] = (),
     ) -> tuple[Leaves, Leaves]:
-        """One update. `objective(params)` is the loss on this step's batch, for line searches."""
-        tree = self._unflatten(state)
-        params, tree = self._update(self._build(floats), params, tree, value, gradient, objective)
-        return params, [
-            new.astype(old.dtype) for new, old in zip(_flatten(tree), state, strict=True)
-        ]
+        """`loss_inputs` are what the loss captured, and its arguments after the parameters."""
+        if not self.calls_loss:
+            results = self.updates[None](params, state, floats, value, gradient, ())
+        else:
+            results = self.updates[rows](params, state, floats, value, gradient, loss_inputs)
+        return results[: len(params)], results[len(params) :]
 
-    def evaluation_params(self, params: Leaves, state: Leaves) -> Leaves:
-        tree, state_tree = self.layout.trained_only(params), self._unflatten(state)
-        for sam in _find(state_tree, optax.contrib.SAMState):
-            if sam.cache is not None:  # Between syncs, the parameters are an adversarial probe.
-                tree = optax.tree.where(sam.steps_since_sync == 0, tree, sam.cache)
-        for averaged in _find(state_tree, optax.contrib.ScheduleFreeState):
-            # Under optax.masked, leaves that it does not train have no entry in `z`.
-            z = jax.tree.map(
-                lambda y, z: y if isinstance(z, optax.MaskedNode) else z, tree, averaged.z
-            )
-            tree = optax.contrib.schedule_free_eval_params(averaged._replace(z=z), tree)
-        return [x.astype(p.dtype) for x, p in zip(jax.tree.leaves(tree), params, strict=True)]
+
+class Choice(NamedTuple):
+    """An optimizer as the user chose it."""
+
+    source: OptimizerLike
+    fixed: Mapping[str, Any]  # keywords, compiled in
+    varying: tuple[str, ...]  # keywords that each run sets to a float
+
+    def trace(
+        self, layout: Layout, shapes: Leaves, losses: Mapping[int, Traced], *, projects: bool
+    ) -> Optimizer:
+        tracer = _Tracer(self, layout, shapes, losses, projects)
+        trained = tuple(leaf is None for leaf in layout.fixed)
+        loss_keys = tuple((rows, loss.key) for rows, loss in losses.items())
+        key = layout.structure, trained, tuple(shapes), loss_keys, projects
+        # A user's code could call the methods of the parameters' classes, which no recipe covers.
+        # An opaque loss has none either.
+        inputs = tuple(self), [loss.opaque for loss in losses.values()]
+        return traced_once(tracer.trace, inputs, key, optax_only=True)
+
+
+class _CallsLoss(Exception):
+    """The optimizer has to be traced together with the loss."""
+
+
+class _Tracer:
+    def __init__(
+        self,
+        choice: Choice,
+        layout: Layout,
+        shapes: Leaves,
+        losses: Mapping[int, Traced],
+        projects: bool,
+    ) -> None:
+        self.choice, self.layout, self.shapes = choice, layout, shapes
+        self.losses, self.projects = losses, projects
+        self.floats = {name: float_shape() for name in choice.varying}
+        # Tracing finds these out.
+        self.state: PyTree = None  # its shapes
+        self.next_state: PyTree = None
+        self.has_schedule = self.adds_raw_gradient = False
+
+    def trace(self) -> Optimizer:
+        # A state that starts as a plain 0 may turn into a float or an array, and a loop's may not.
+        for _ in range(_MOST_WIDENINGS):
+            init, updates = trace(_NAME, self._init, self.shapes, self.floats), self._updates()
+            if (widened := jax.tree.map(_holding, self.state, self.next_state)) == self.state:
+                break
+            self.state = widened
+        else:
+            raise ValueError("The optimizer's state must keep its shapes from step to step.")
+        evaluation_params = lowest_rate = None
+        if protocol.evaluates_elsewhere(self.state):
+            evaluation_params = trace(_NAME, self._evaluation_params, self.shapes, self.flat_state)
+        if self.has_schedule:
+            step = jax.ShapeDtypeStruct((), jnp.int32)
+            lowest_rate = trace(_NAME, self._lowest_rate, step, self.floats)
+        traits = Traits(
+            param_shapes=tuple(self.shapes),
+            state_shapes=tuple(self.flat_state),
+            state_kinds=tuple(re.findall(r"namedtuple\[(\w+)\]", str(self.structure))),
+            skips_bad_batches=protocol.skips_bad_batches(self.state),
+            adds_raw_gradient=self.adds_raw_gradient,
+        )
+        return Optimizer(init, updates, evaluation_params, lowest_rate, traits)
+
+    @property
+    def structure(self) -> Any:
+        return jax.tree.structure(self.state)
+
+    @property
+    def flat_state(self) -> Leaves:
+        shapes = jax.tree.leaves(self.state)
+        return [jax.eval_shape(jax.random.key_data, x) if _is_key(x) else x for x in shapes]
+
+    @functools.cached_property
+    def moves(self) -> tuple[bool, ...]:
+        """An array with no gradient stays as it is: weight decay would still shrink it."""
+        return have_gradients(next(iter(self.losses.values())))
+
+    def _updates(self) -> dict[Any, Traced]:
+        def trace_with(loss: Traced | None) -> Traced:
+            inputs = (list(map(jax.typeof, loss.captured)), *loss.arguments[1:]) if loss else ()
+            value: Any = next(iter(self.losses.values())).jaxpr.outvars[0].aval
+            arguments = self.shapes, self.flat_state, self.floats, shape_of(value), self.shapes
+            return trace(_NAME, functools.partial(self._update, loss), *arguments, inputs)
+
+        self.moves  # noqa: B018 (found outside the trace, so that its errors are the loss's)
+        with contextlib.suppress(_CallsLoss):
+            return {None: trace_with(None)}
+        return {rows: trace_with(loss) for rows, loss in self.losses.items()}
 
     def _build(self, floats: Mapping[str, Any]) -> Any:
-        if is_ready(self.source):
-            return self.source
-        make: Any = self.source
-        keywords = {**self.fixed, **floats}
-        if "learning_rate" in parameters_of(make):
-            optimizer = make(**keywords)
-        else:
-            optimizer = make(keywords.pop("learning_rate"), **keywords)
-        if not is_ready(optimizer):
-            raise TypeError(f"optimizer must return an optax optimizer, not {optimizer!r:.60}.")
-        return optimizer
+        return protocol.build(self.choice.source, {**self.choice.fixed, **floats})
+
+    def _schedules(self, optimizer: Any) -> list[Schedule]:
+        return schedules_in(optimizer, self.choice.fixed.get("learning_rate"))
+
+    def _init(self, params: Leaves, floats: Mapping[str, Any]) -> Leaves:
+        optimizer = self._build(floats)
+        state = jax.tree.map(jnp.asarray, optimizer.init(self.layout.trained_only(params)))
+        protocol.refuse_unsupported(state, projects=self.projects)
+        self.has_schedule = bool(self._schedules(optimizer))
+        if self.state is None:
+            self.state = jax.tree.map(shape_of, state)
+        return self._flatten(state)
 
     def _update(
         self,
-        optimizer: Any,
+        loss: Traced | None,
         params: Leaves,
-        state: PyTree,
+        flat_state: Leaves,
+        floats: Mapping[str, Any],
         value: jax.Array,
         gradient: Leaves,
-        objective: Function,
-    ) -> tuple[Leaves, PyTree]:
+        loss_inputs: tuple[Any, ...],
+    ) -> tuple[Leaves, Leaves]:
+        def loss_at(point: PyTree) -> jax.Array:
+            if loss is None:
+                raise _CallsLoss
+            captured, *arguments = loss_inputs
+            return dataclasses.replace(loss, captured=captured)(jax.tree.leaves(point), *arguments)[
+                0
+            ]
+
         tree, grad = self.layout.trained_only(params), self.layout.trained_only(gradient)
-
-        def value_fn(point: PyTree) -> jax.Array:
-            return objective(jax.tree.leaves(point))
-
-        offered = {
-            "value": value,
-            "grad": grad,
-            "value_fn": value_fn,
-            "obj_fn": value_fn,
-            "grad_fn": lambda point, _: optax.tree.conj(jax.grad(value_fn)(point)),
-        }
-        # A chain hands every extra to every part, and line searches refuse unknown ones.
-        parameters = list(parameters_of(optimizer.update).values())
-        wanted = {parameter.name for parameter in parameters[3:]}
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-            wanted |= {"value", "grad", "value_fn"}
-            if _find(state, optax.contrib.HutchinsonState):
-                wanted.add("obj_fn")
-            if _find(state, optax.contrib.SAMState):
-                wanted = {"grad_fn"}
-        extras = {name: extra for name, extra in offered.items() if name in wanted}
-        updates, state = optimizer.update(grad, state, tree, **extras)
-        return jax.tree.leaves(optax.apply_updates(tree, updates)), state
-
-    def _trace(self) -> _Traits:
-        def first_step(params: Leaves, floats: Mapping[str, Any], value: Any) -> Any:
-            optimizer = self._build(floats)
-            state = optimizer.init(self.layout.trained_only(params))
-            for kind, reason in _REFUSED.items():
-                if _find(state, kind):
-                    raise ValueError(reason)
-            return state, self._update(optimizer, params, state, value, params, _stand_in)
-
-        floats = {name: float_shape() for name in self.varying}
-        with advising_on_jax("The optimizer or its schedule"):
-            closed, (state, _) = jax.make_jaxpr(first_step, return_shape=True)(
-                self.param_shapes, floats, float_shape()
+        state = self._unflatten(flat_state)
+        updates, state = protocol.update(self._build(floats), tree, state, value, grad, loss_at)
+        if jax.tree.structure(state) != self.structure:
+            raise ValueError(
+                "The optimizer's state must keep its structure from step to step, but init gives "
+                f"{self.structure!s:.200} and update {jax.tree.structure(state)!s:.200}. Start it "
+                "from zeros of the later structure, such as optax.tree.zeros_like(params)."
             )
-        structure = jax.tree.structure(state)
-        try:
-            key: Hashable = fingerprint_with_arrays(closed), structure
-        except Opaque:
-            key = object()
-        return _Traits(key, state, re.findall(r"namedtuple\[(\w+)\]", str(structure)))
+        state = jax.tree.map(jnp.asarray, state)
+        self.next_state = jax.tree.map(shape_of, state)
+        self.adds_raw_gradient = not set(map(id, gradient)).isdisjoint(
+            map(id, jax.tree.leaves(updates))
+        )
+        return self._moved(params, optax.apply_updates(tree, updates)), self._flatten(state)
+
+    def _evaluation_params(self, params: Leaves, flat_state: Leaves) -> Leaves:
+        tree, state = self.layout.trained_only(params), self._unflatten(flat_state)
+        return self._moved(params, protocol.evaluation_params(tree, state))
+
+    def _lowest_rate(self, step: jax.Array, floats: Mapping[str, Any]) -> jax.Array:
+        return jnp.stack([at(step) for at in self._schedules(self._build(floats))]).min()
+
+    def _moved(self, params: Leaves, to: PyTree) -> Leaves:
+        triples = zip(params, jax.tree.leaves(to), self.moves, strict=True)
+        return [new.astype(old.dtype) if moves else old for old, new, moves in triples]
+
+    def _flatten(self, state: PyTree) -> Leaves:
+        def flat(array: jax.Array, like: Any) -> jax.Array:
+            if _is_key(array):
+                return jax.random.key_data(array)
+            if _holding(like, array) != like:
+                return array  # It is traced again with a wider state.
+            return jnp.broadcast_to(array.astype(like.dtype), like.shape)
+
+        return jax.tree.leaves(jax.tree.map(flat, state, self.state))
 
     def _unflatten(self, state: Leaves) -> PyTree:
-        shapes, structure = jax.tree.flatten(self.traits.state_shapes)
-        leaves = [
-            _as_key(x, shape.dtype) if _is_key(shape) else x
-            for x, shape in zip(state, shapes, strict=True)
-        ]
-        return jax.tree.unflatten(structure, leaves)
+        pairs = zip(state, jax.tree.leaves(self.state), strict=True)
+        leaves = [_as_key(x, shape.dtype) if _is_key(shape) else x for x, shape in pairs]
+        return jax.tree.unflatten(self.structure, leaves)
 
 
-def _stand_in(params: Leaves) -> jax.Array:
-    """A loss to trace line searches with; the real one has a fingerprint of its own."""
-    return optax.tree.norm(params, squared=True)
+def _holding(old: Any, new: Any) -> jax.ShapeDtypeStruct:
+    """The shape and type that an entry of the state needs in order to hold its next value."""
 
+    def rank(array: Any) -> int:
+        kinds = jnp.number, jnp.inexact, jnp.complexfloating
+        return sum(jnp.issubdtype(array.dtype, kind) for kind in kinds)
 
-def _flatten(state: PyTree) -> Leaves:
-    leaves = map(jnp.asarray, jax.tree.leaves(state))
-    return [jax.random.key_data(x) if _is_key(x) else x for x in leaves]
+    dtype = new.dtype if rank(new) > rank(old) else old.dtype
+    return jax.ShapeDtypeStruct(jnp.broadcast_shapes(old.shape, new.shape), dtype)
 
 
 def _as_key(bits: jax.Array, dtype: Any) -> jax.Array:
@@ -193,8 +267,3 @@ def _as_key(bits: jax.Array, dtype: Any) -> jax.Array:
 
 def _is_key(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
-def _find(state: PyTree, kinds: Any) -> list[Any]:
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kinds))
-    return [node for node in nodes if isinstance(node, kinds)]

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,11 @@ def check_options(arguments: Mapping[str, Any]) -> Options:
     if (folder := given["checkpoint"]) is not None:
         if not isinstance(folder, str | os.PathLike) or folder == "":
             raise TypeError(f"checkpoint must be a folder's path, but got {folder!r:.60}.")
+        if re.match(r"[a-zA-Z][\w+.-]+:/", os.fspath(folder)):  # Path turns "gs://" into "gs:/".
+            raise ValueError(
+                f"checkpoint must be a local or mounted folder, but got the URL {folder!s:.80}. "
+                "Mount the bucket, or save locally and copy the folder there."
+            )
         given["checkpoint"] = Path(folder).expanduser().resolve()
     return Options(**given)
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gdjax._problem.columns import native, to_array
 from gdjax._types import Leaves, PyTree
 
 
@@ -18,6 +19,14 @@ class Layout:
 
     structure: Any
     fixed: tuple[Any, ...]  # one entry a leaf: None where it is trained
+    dtypes: tuple[np.dtype, ...] = ()  # of the trained arrays as given, if any was widened
+
+    def as_given(self, trained: Leaves) -> Leaves:
+        """In the types that the loss sees and the result has."""
+        if not self.dtypes:
+            return trained
+        with np.errstate(over="ignore"):
+            return [leaf.astype(dtype) for leaf, dtype in zip(trained, self.dtypes, strict=True)]
 
     def rebuild(self, trained: Leaves) -> PyTree:
         arrays = iter(trained)
@@ -41,7 +50,7 @@ class Layout:
 
     @property
     def key(self) -> Hashable:
-        return self.structure, tuple(map(identity, self.fixed))
+        return self.structure, tuple(map(identity, self.fixed)), self.dtypes
 
 
 def identity(value: Any) -> Hashable:
@@ -53,6 +62,7 @@ def identity(value: Any) -> Hashable:
 def split(params: PyTree) -> tuple[Layout, Leaves]:
     """The layout, and the trained leaves as NumPy arrays of a dtype that JAX computes in."""
     leaves, structure = jax.tree.flatten(_numbers_to_arrays(params))
+    leaves = [x.astype(native(x.dtype), copy=False) if type(x) is np.ndarray else x for x in leaves]
     trained = [_is_array(leaf, jnp.inexact) for leaf in leaves]
     if not any(trained):
         trained = [_is_array(leaf, jnp.integer) for leaf in leaves]
@@ -69,9 +79,17 @@ def split(params: PyTree) -> tuple[Layout, Leaves]:
 
 def as_floats(leaf: Any) -> np.ndarray:
     array = np.asarray(leaf.value if isinstance(leaf, _Typed) else leaf)
-    dtype = array.dtype if jnp.issubdtype(array.dtype, jnp.inexact) else float
+    dtype = native(array.dtype) if jnp.issubdtype(native(array.dtype), jnp.inexact) else float
     with np.errstate(over="ignore"):  # An overflow is reported as a start that is not finite.
         return array.astype(jax.dtypes.canonicalize_dtype(dtype), copy=False)
+
+
+def _widened(layout: Layout, leaves: Leaves) -> tuple[Layout, Leaves]:
+    """Small updates round to nothing in 16 bits, so they add up in float32."""
+    if all(leaf.itemsize >= 4 for leaf in leaves):
+        return layout, leaves
+    layout = dataclasses.replace(layout, dtypes=tuple(leaf.dtype for leaf in leaves))
+    return layout, [leaf.astype(np.float32) if leaf.itemsize < 4 else leaf for leaf in leaves]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +105,7 @@ def _numbers_to_arrays(node: PyTree) -> PyTree:
     if isinstance(node, list) and _shape_of_numbers(node):
         return _Typed(node)
     if hasattr(node, "to_numpy"):
-        return node.to_numpy()
+        return to_array(node, "params")
     if isinstance(node, dict | list | tuple) and not jax.tree_util.all_leaves([node]):
         return jax.tree.map(_numbers_to_arrays, node, is_leaf=lambda child: child is not node)
     return node
@@ -131,9 +149,9 @@ class Starts:
 
     def stack(self, index: np.ndarray) -> tuple[Layout, Leaves]:
         if self._rows is not None:
-            return self._split[0][0], [as_floats(self._rows[index])]
-        layout, first = self._split[index[0]]
+            return _widened(self._split[0][0], [as_floats(self._rows[index])])
+        layout, first = _widened(*self._split[index[0]])
         if (index == index[0]).all():
             return layout, [np.broadcast_to(leaf, (len(index), *leaf.shape)) for leaf in first]
         chosen = (self._split[position][1] for position in index)
-        return layout, [np.array(leaves) for leaves in zip(*chosen, strict=True)]
+        return _widened(layout, [np.array(leaves) for leaves in zip(*chosen, strict=True)])

@@ -12,12 +12,13 @@ import numpy as np
 from gdjax._problem import params
 from gdjax._problem.data import Data, place
 from gdjax._problem.grid import Axis, Grid, Unset, group_numbers
-from gdjax._problem.integers import refuse_ruined_integers
+from gdjax._problem.integers import readings, refuse_misread_integers
 from gdjax._problem.model import Model, build_model
 from gdjax._problem.objective import Objective, parameters_of
-from gdjax._problem.optimizer import Optimizer, is_ready
+from gdjax._problem.optimizer import Choice
 from gdjax._problem.options import Options, is_real
 from gdjax._problem.params import Layout, identity
+from gdjax._problem.protocol import is_ready
 from gdjax._problem.source import Source, conform, read
 from gdjax._problem.traced import shape_of
 from gdjax._types import Leaves
@@ -55,6 +56,8 @@ class Problem:
     sources: Sequence[Source]
     validation_sources: Sequence[Source]
     starts_alike: bool  # whether every run of the call has the same loss at its start
+    # With a sweep's largest batch size, if this one's is less. A sum depends on the batch size.
+    common_model: Model | None = None
 
     @property
     def epochs(self) -> int:
@@ -77,6 +80,11 @@ def build_problems(options: Options, grid: Grid) -> list[Problem]:
     with jax.default_matmul_precision(chosen or (None if options.devices.on_cpu else "highest")):
         problems = list(builder.problems(everyone, builder.float_names))
     _refuse_too_large(problems)
+    for problem in problems:
+        first_run = jax.tree.map(lambda x: x[0], (problem.starts, problem.settings.loss))
+        sources = problem.sources, problem.validation_sources
+        for reading in readings(problem.model, options.metrics, *sources):
+            refuse_misread_integers(reading, *first_run)
     return problems
 
 
@@ -97,7 +105,7 @@ class _Builder:
     def problems(self, runs: np.ndarray, floats: frozenset[str]) -> Iterator[Problem]:
         for members in self._groups(runs, floats):
             try:
-                yield self._problem(members, floats)
+                yield self._comparable_problem(members, floats)
             except (TypeError, ValueError):
                 if _is_auto("learning_rate", self.grid["learning_rate"][members[0]]):
                     self._refuse_auto(members[:1])
@@ -120,7 +128,7 @@ class _Builder:
 
     def _builds(self, members: np.ndarray, floats: frozenset[str]) -> bool:
         try:
-            self._problem(members, floats)
+            self._problem(members, floats, self.grid["batch_size"][members[0]])
         except (TypeError, ValueError):
             return False
         return True
@@ -141,10 +149,20 @@ class _Builder:
         values = self.grid[name].values
         return (float if name in floats and is_real(value) else identity(value) for value in values)
 
-    def _problem(self, members: np.ndarray, floats: frozenset[str]) -> Problem:
+    def _comparable_problem(self, members: np.ndarray, floats: frozenset[str]) -> Problem:
+        sizes = self.grid["batch_size"]
+        problem = self._problem(members, floats, sizes[members[0]])
+        largest = None if None in sizes.values else max(sizes.values)
+        if problem.model.plan.batch_size in (None, largest):
+            return problem
+        common_model = self._problem(members, floats, largest).model
+        return dataclasses.replace(problem, common_model=common_model)
+
+    def _problem(
+        self, members: np.ndarray, floats: frozenset[str], batch_size: int | None
+    ) -> Problem:
         options, grid, first = self.options, self.grid, members[0]
         layout, starts = self.starts.stack(grid["params"].index[members])
-        batch_size = grid["batch_size"][first]
         like, held = (self.sources[name][grid[name].index[first]] for name in self.sources)
         _refuse_missing_data(options, batch_size, like, held)
         in_batches = bool(like and batch_size and batch_size < like.rows)
@@ -158,15 +176,14 @@ class _Builder:
         fixed, varying = self._keywords("optimizer", members, floats)
         _refuse_wrong_keywords(grid["optimizer"][first], {**fixed, **varying})
         shapes = [shape_of(leaf, leaf.shape[1:]) for leaf in starts]
-        optimizer = Optimizer(grid["optimizer"][first], fixed, tuple(varying), layout, shapes)
-        optimizer.traits  # noqa: B018 (tracing it now refuses a bad one before any work)
+        optimizer = Choice(grid["optimizer"][first], fixed, tuple(varying))
         loss_fixed, loss_varying = self._keywords("loss", members, floats)
         loss = Objective("loss", options.loss, layout, training, loss_fixed, tuple(loss_varying))
+        swept = [name.removeprefix("loss.") for name in grid if name.startswith("loss.")]
+        batch_size = batch_size if in_batches else None
         model = build_model(
-            options, loss, optimizer, validation, batch_size if in_batches else None, len(members)
+            options, loss, swept, optimizer, shapes, validation, batch_size, len(members)
         )
-        if sources:
-            refuse_ruined_integers(sources, next(iter(model.step_loss.values())), len(shapes))
 
         settings = Settings(
             optimizer=varying,
@@ -281,8 +298,7 @@ def _refuse_too_large(problems: Sequence[Problem]) -> None:
         weights = runs * size(model.optimizer.param_shapes)
         needs["history"] += runs * (problem.epochs + 1) * columns * model.score_dtype.itemsize
         needs["trajectory"] += weights * (problem.steps + 1) * model.plan.keeps_trajectory
-        state = runs * size(model.optimizer.traits.state_shapes)
-        needs["parameters and optimizer state"] += weights + state
+        needs["parameters and optimizer state"] += runs * model.optimizer.bytes_per_run
     if (total := sum(needs.values())) > MAX_BYTES:
         largest = max(needs, key=lambda name: needs[name])
         advice = "drop trajectory=True" if largest == "trajectory" else "use fewer runs"

@@ -19,6 +19,7 @@ import jax.scipy.special
 import numpy as np
 
 from gdjax._cache import Cache
+from gdjax._problem import jax_settings
 
 Value = TypeVar("Value")
 
@@ -55,8 +56,7 @@ def traced_once(
         recipe = None  # Tracing here would chain this exception to the user's own errors.
     if recipe is None:
         return trace()
-    settings = tuple(jax.config.values.values()), jax.sharding.get_abstract_mesh()
-    return _traces.get((recipe, shapes, settings), trace)
+    return _traces.get((recipe, shapes, jax_settings.present()), trace)
 
 
 def _recipe(inputs: Any, optax_only: bool) -> Hashable:
@@ -80,15 +80,14 @@ def _take_apart(value: Any, optax_only: bool) -> tuple[Hashable, Collection[Any]
         return id(value), ()
     if kind is dict:
         return kind, value.items()
-    if kind in (tuple, list) or (isinstance(value, tuple) and _is_optax(kind.__module__)):
+    if kind in (tuple, list) or (isinstance(value, tuple) and kind.__module__.startswith("optax.")):
         return kind, value
     if kind is functools.partial:
         return kind, [value.func, value.args, value.keywords, vars(value)]
     if kind is types.FunctionType:
         cells = [None if cell == _EMPTY else cell.cell_contents for cell in value.__closure__ or ()]
         held = [*cells, value.__defaults__, value.__kwdefaults__]
-        # Not `__module__`, which functools.wraps copies onto a user's wrapper.
-        if _is_optax(value.__globals__.get("__name__", "")):
+        if is_optax(value):
             return value.__code__, held
         if not optax_only:
             read = [_look_up(value, path) for path in _global_paths(value.__code__)]
@@ -96,8 +95,9 @@ def _take_apart(value: Any, optax_only: bool) -> tuple[Hashable, Collection[Any]
     raise _NoRecipe
 
 
-def _is_optax(module: str) -> bool:
-    return module.startswith("optax.")
+def is_optax(function: types.FunctionType) -> bool:
+    # Not `__module__`, which functools.wraps copies onto a user's wrapper.
+    return function.__globals__.get("__name__", "").startswith("optax.")
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,6 +1,7 @@
 """Reads blocks of rows from data that stays on the host, one block ahead of compiled code."""
 
 import itertools
+import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from gdjax._types import Leaves
 
 BLOCK_ELEMENTS = 2**20
 _SAMPLE_ROWS = 256
+_SKIPPED_ELEMENTS = 2**13  # HDF5 reads about so many in the time that it selects one row
 
 # Compiled code outlives a call, so it names a reader by a number.
 _readers: weakref.WeakValueDictionary[int, "Reader"] = weakref.WeakValueDictionary()
@@ -25,11 +27,23 @@ _handles = itertools.count()
 
 def fetch(handle: jax.Array, rows: jax.Array, upcoming: jax.Array, shapes: Leaves) -> Leaves:
     """Inside compiled code: a block of rows from the reader with this handle."""
-    return jax.pure_callback(_serve, shapes, handle, rows, upcoming, vmap_method="sequential")
+    # XLA's threads do not see `with jax.enable_x64(True)`, so wide numbers cross as 32-bit words.
+    crossing = [
+        jax.ShapeDtypeStruct((*x.shape, x.dtype.itemsize // 4), np.uint32) if _is_wide(x) else x
+        for x in shapes
+    ]
+    blocks = jax.pure_callback(_serve, crossing, handle, rows, upcoming, vmap_method="sequential")
+    pairs = zip(blocks, shapes, strict=True)
+    return [block.view(x.dtype)[..., 0] if _is_wide(x) else block for block, x in pairs]
 
 
 def _serve(handle: Any, rows: Any, upcoming: Any) -> Leaves:
-    return _readers[int(np.asarray(handle))].serve(np.asarray(rows), np.asarray(upcoming))
+    blocks = _readers[int(np.asarray(handle))].serve(np.asarray(rows), np.asarray(upcoming))
+    return [x[..., None].view(np.uint32) if _is_wide(x) else x for x in blocks]
+
+
+def _is_wide(array: Any) -> bool:
+    return array.dtype.itemsize > 4
 
 
 class Reader:
@@ -37,7 +51,7 @@ class Reader:
         self._source = source
         self._dtypes = list(map(columns.device_dtype, source.arrays))
         self._pool = ThreadPoolExecutor(1)
-        self._ahead: dict[bytes, Future[Leaves]] = {}
+        self._recent: dict[bytes, Future[Leaves]] = {}
         self._lock = threading.Lock()
         self._error: Exception | None = None
         self.handle = next(_handles)
@@ -49,27 +63,35 @@ class Reader:
 
     def serve(self, rows: np.ndarray, upcoming: np.ndarray) -> Leaves:
         with self._lock:
-            ready = self._ahead.pop(rows.tobytes(), None)
+            block = self._request(rows)
             # Past the last row there is nothing to read, and the hint repeats one row.
             if upcoming[0] != upcoming[-1] or len(upcoming) == 1:
-                self._ahead[upcoming.tobytes()] = self._pool.submit(self._read, upcoming.copy())
-            if len(self._ahead) > 2 * cores():
-                self._ahead.pop(next(iter(self._ahead))).cancel()
+                self._request(upcoming)
         try:
-            return ready.result() if ready else self._read(rows)
+            return block.result()
         except Exception as error:  # XLA would bury it; `raise_error` gives it to the user.
             self._error = error
             pairs = zip(self._source.arrays, self._dtypes, strict=True)
             return [np.zeros((len(rows), *x.shape[1:]), dtype) for x, dtype in pairs]
 
     def raise_error(self) -> None:
-        if self._error:
-            raise self._error
+        if error := self._error:
+            self._error, self._recent = None, {}
+            raise error
 
     def rest(self) -> None:
         """End the thread that reads ahead, until it is needed again."""
         self._pool.shutdown(cancel_futures=True)
-        self._pool, self._ahead = ThreadPoolExecutor(1), {}
+        self._pool, self._recent = ThreadPoolExecutor(1), {}
+
+    def _request(self, rows: np.ndarray) -> Future[Leaves]:
+        """Recent blocks are kept, since a chunk can end inside one and the next go on from it."""
+        key = rows.tobytes()
+        block = self._recent.pop(key, None)
+        self._recent[key] = block or self._pool.submit(self._read, rows.copy())
+        if len(self._recent) > 2 * cores() + 2:
+            del self._recent[next(iter(self._recent))]
+        return self._recent[key]
 
     def _read(self, rows: np.ndarray) -> Leaves:
         return [self._read_leaf(leaf, rows) for leaf in range(len(self._dtypes))]
@@ -92,4 +114,15 @@ def _rows(array: Any, rows: np.ndarray) -> np.ndarray:
         # `take` is faster, but would first copy all of a strided array.
         return array.take(rows, axis=0) if array.flags.c_contiguous else array[rows]
     distinct, inverse = np.unique(rows, return_inverse=True)  # h5py wants them rising
-    return np.asarray(array[distinct])[inverse]
+    if not hasattr(array, "chunks"):
+        return np.asarray(array[distinct])[inverse]
+    # HDF5 takes far longer to select many rows than to read all those between them.
+    row_elements = max(1, math.prod(array.shape[1:]))
+    windows = distinct // max(1, BLOCK_ELEMENTS // row_elements)
+    parts = [
+        np.asarray(array[part[0] : part[-1] + 1])[part - part[0]]
+        if int(part[-1] - part[0]) * row_elements < _SKIPPED_ELEMENTS * len(part)
+        else np.asarray(array[part])
+        for part in np.split(distinct, np.flatnonzero(np.diff(windows)) + 1)
+    ]
+    return np.concatenate(parts)[inverse]

@@ -9,9 +9,11 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
-from gdjax._problem.fingerprint import Opaque, equations, fingerprint
+from gdjax._problem.fingerprint import Key, Opaque, equations, fingerprint
 from gdjax._types import Function, Leaves, PyTree
 
 _JAX_SPELLINGS = {
@@ -45,13 +47,15 @@ class Traced:
     captured: Leaves
     jaxpr: core.Jaxpr = dataclasses.field(metadata={"static": True})
     key: Hashable = dataclasses.field(metadata={"static": True})
+    arguments: tuple[PyTree, ...] = dataclasses.field(metadata={"static": True})  # their shapes
     # Only an opaque function is kept: it is called anew, and compiled anew on each call.
     opaque: Function | None = dataclasses.field(metadata={"static": True})
 
     def __call__(self, *arguments: PyTree) -> Leaves:
         if self.opaque:
             return jax.tree.leaves(self.opaque(*arguments))
-        return jax.core.eval_jaxpr(self.jaxpr, self.captured, *jax.tree.leaves(arguments))
+        results = jax.core.eval_jaxpr(self.jaxpr, self.captured, *jax.tree.leaves(arguments))
+        return list(map(jnp.asarray, results))  # A constant comes back as a Python number.
 
     @functools.cached_property
     def elements(self) -> int:
@@ -69,6 +73,23 @@ class Traced:
         """Whether it holds a host callback, which `vmap` may refuse."""
         return any("callback" in eqn.primitive.name for eqn in equations(self.jaxpr))
 
+    @functools.cached_property
+    def uses_integers(self) -> bool:
+        atoms = (x for eqn in equations(self.jaxpr) for x in (*eqn.invars, *eqn.outvars))
+        dtypes = {getattr(atom.aval, "dtype", bool) for atom in atoms}
+        return any(jnp.issubdtype(dtype, jnp.integer) for dtype in dtypes)
+
+    @functools.cached_property
+    def draws_from_rbg(self) -> bool:
+        """Under `vmap`, the `rbg` generators draw for every run from the first run's key."""
+        draws = (eqn for eqn in equations(self.jaxpr) if eqn.primitive.name.startswith("random_"))
+        return any("rbg" in str(var.aval) for eqn in draws for var in eqn.invars)
+
+
+def traced_in(tree: PyTree) -> list[Traced]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Traced))
+    return [node for node in nodes if isinstance(node, Traced)]
+
 
 def _size(var: Any) -> int:
     return math.prod(getattr(var.aval, "shape", ()))
@@ -78,10 +99,14 @@ def trace(name: str, function: Function, *arguments: PyTree) -> Traced:
     """Trace `function` afresh, so that it reads today's globals. Errors call it `name`."""
     with advising_on_jax(name):
         closed = jax.make_jaxpr(lambda *fresh: function(*fresh))(*arguments)
+    # JAX reuses its float32 copy of a NumPy array for as long as anything holds it, even after the
+    # array has changed. So nothing here may hold it: a kept exception would keep it alive.
+    captured = [np.asarray(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
+    jaxpr = core.ClosedJaxpr(closed.jaxpr, captured).jaxpr
     try:
-        return Traced(list(closed.consts), closed.jaxpr, fingerprint(closed.jaxpr), None)
+        return Traced(captured, jaxpr, Key(fingerprint(jaxpr)), arguments, None)
     except Opaque:
-        return Traced([], closed.jaxpr, object(), function)
+        return Traced(captured, jaxpr, object(), arguments, function)
 
 
 @contextlib.contextmanager
@@ -100,13 +125,3 @@ def shape_of(array: Any, shape: tuple[int, ...] | None = None) -> jax.ShapeDtype
 def float_shape() -> jax.ShapeDtypeStruct:
     """A Python float's shape: weakly typed, so that it never widens float32 parameters."""
     return jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(float), weak_type=True)
-
-
-def refuse_transformations(verb: str) -> None:
-    with jax.core.eval_context():
-        untransformed = core.get_opaque_trace_state()
-    if core.get_opaque_trace_state() != untransformed:
-        raise TypeError(
-            f"gd.{verb} cannot be called inside jax.jit, jax.vmap or jax.grad: it compiles its own "
-            "code. To run many rates, starts or data sets at once, use gd.sweep."
-        )

@@ -77,9 +77,18 @@ def falling(step):
     ],
 )
 def test_a_schedule_that_goes_wrong_is_refused(options, step):
-    with pytest.raises(ValueError, match=f"schedule gives .* at step {step} "):
-        fit(**{"steps": 98} | options)
     assert fit(**options | {"steps": step}).steps == step
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"schedule gives .* at step {step} "):
+            fit(**{"steps": 98} | options)
+
+
+def test_a_table_of_rates_is_checked_again_when_it_changes():
+    rates = np.full(35, 0.01)
+    fit(learning_rate=lambda step: jnp.asarray(rates)[step])
+    rates[20] = -0.01
+    with pytest.raises(ValueError, match="at step 20 "):
+        fit(learning_rate=lambda step: jnp.asarray(rates)[step])
 
 
 def test_sweeps_and_estimators_refuse_such_a_schedule():

@@ -15,6 +15,7 @@ from gdjax._engine import digests
 from gdjax._engine.job import Job, Saved
 from gdjax._engine.resume import Earlier, carry_on, describe, mismatch, refuse_differences
 from gdjax._engine.saves import Saves
+from gdjax._problem.fingerprint import digest
 from gdjax._problem.placement import Placement
 from gdjax._result import SaveError
 
@@ -167,4 +168,4 @@ def _named(job: int, tree: Any) -> dict[str, np.ndarray]:
 
 
 def _checksum(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-    return np.frombuffer(bytes.fromhex(digests.digest(arrays[k] for k in sorted(arrays))), np.uint8)
+    return np.frombuffer(bytes.fromhex(digest(arrays[k] for k in sorted(arrays))), np.uint8)

@@ -1,16 +1,14 @@
 """Digests that tell one problem from another across processes, for checkpoints."""
 
-import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
 from gdjax._engine.job import Job
-from gdjax._problem.fingerprint import portable
+from gdjax._problem.fingerprint import digest, portable
 from gdjax._problem.source import pieces
 from gdjax._problem.traced import traced_in
 
@@ -49,15 +47,6 @@ def difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
         reasons["code"] = "its loss, optimizer, schedule, projection or metrics differ"
         reasons["captured"] = "an array that its loss reads differs"
     return next((reason for key, reason in reasons.items() if then[key] != now[key]), None)
-
-
-def digest(arrays: Iterable[Any]) -> str:
-    state = hashlib.sha256()
-    for array in arrays:
-        if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-            array = jax.random.key_data(array)
-        state.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return state.hexdigest()
 
 
 def _code(job: Job) -> str:

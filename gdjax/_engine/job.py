@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from gdjax._engine.score import Part
 from gdjax._engine.state import NEVER, Scores
 from gdjax._engine.tile import Runner, Snapshot, add_up, take, to_host
 from gdjax._engine.workers import Workers
+from gdjax._problem.fingerprint import digest
 from gdjax._problem.problem import Problem
 from gdjax._status import Stop
 from gdjax._types import Leaves, PyTree
@@ -66,8 +67,12 @@ class Job:
         self._tiles: list[_Tile] = []
         self.step = 0
 
-        begin = functools.partial(self._runner.begin, budget=problem.steps)
+        # Checking each step's rate can take a third as long as the steps, so it is not repeated.
+        programs, schedule = self._runner.programs, _schedule_inputs(problem)
+        budget = 0 if schedule == programs.sound_schedule else problem.steps
+        begin = functools.partial(self._runner.begin, budget=budget)
         begun = workers.map(begin, self._runner.split(self.everyone))
+        programs.sound_schedule = schedule
         runs, shown, first = self._join([(s.runs, s.shown, scores) for s, scores in begun])
         self._state = Snapshot(0, runs, shown)
         if problem.model.plan.batch_size:
@@ -280,6 +285,11 @@ class Job:
         if len(tiles) == 1:
             return take(tiles[0], slice(size))
         return jax.tree.map(lambda *parts: np.concatenate(parts)[:size], *to_host(tiles))
+
+
+def _schedule_inputs(problem: Problem) -> Hashable:
+    rate = problem.model.optimizer.lowest_rate
+    return rate and (problem.steps, digest([*rate.captured, *problem.settings.optimizer.values()]))
 
 
 def _timeline(first: PyTree, length: int) -> PyTree:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -30,6 +31,7 @@ class Programs:
     advance: Function  # (run, chunk) -> run, records, params to show
     assess: Function  # (params, settings, part) -> scores
     chunk_steps: int = 1  # how many steps took a comfortable time when last run
+    sound_schedule: Hashable = None  # the budget and the inputs of the last that passed its check
 
 
 _programs: Cache[Programs] = Cache(64)

@@ -8,7 +8,7 @@ import hashlib
 import inspect
 import re
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -111,11 +111,19 @@ def _freeze(value: Any, rules: bool) -> Hashable:
 def _contents(array: Any) -> Hashable:
     if isinstance(array, jax.core.Tracer):
         raise Opaque
-    if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-        array = jax.random.key_data(array)
+    if np.ndim(array) or isinstance(array, jax.Array):
+        return array.dtype, array.shape, digest([array])
     array = np.asarray(array)
-    contents = array.tobytes()
-    return array.dtype, array.shape, hashlib.sha256(contents).digest() if array.ndim else contents
+    return array.dtype, array.shape, array.tobytes()
+
+
+def digest(arrays: Iterable[Any]) -> str:
+    state = hashlib.sha256()
+    for array in arrays:
+        if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+            array = jax.random.key_data(array)
+        state.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return state.hexdigest()
 
 
 def _has_fixed_rule(eqn: core.JaxprEqn) -> bool:

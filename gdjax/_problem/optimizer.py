@@ -182,7 +182,7 @@ class _Tracer:
 
     def _init(self, params: Leaves, floats: Mapping[str, Any]) -> Leaves:
         optimizer = self._build(floats)
-        state = jax.tree.map(jnp.asarray, optimizer.init(self.layout.trained_only(params)))
+        state = _as_arrays(optimizer.init(self.layout.trained_only(params)))
         protocol.refuse_unsupported(state, projects=self.projects)
         self.has_schedule = bool(self._schedules(optimizer))
         if self.state is None:
@@ -216,7 +216,7 @@ class _Tracer:
                 f"{self.structure!s:.200} and update {jax.tree.structure(state)!s:.200}. Start it "
                 "from zeros of the later structure, such as optax.tree.zeros_like(params)."
             )
-        state = jax.tree.map(jnp.asarray, state)
+        state = _as_arrays(state)
         self.next_state = jax.tree.map(shape_of, state)
         self.adds_raw_gradient = not set(map(id, gradient)).isdisjoint(
             map(id, jax.tree.leaves(updates))
@@ -238,8 +238,8 @@ class _Tracer:
         def flat(array: jax.Array, like: Any) -> jax.Array:
             if _is_key(array):
                 return jax.random.key_data(array)
-            if _holding(like, array) != like:
-                return array  # It is traced again with a wider state.
+            if shape_of(array) == like or _holding(like, array) != like:
+                return array  # If it does not fit, it is traced again with a wider state.
             return jnp.broadcast_to(array.astype(like.dtype), like.shape)
 
         return jax.tree.leaves(jax.tree.map(flat, state, self.state))
@@ -250,8 +250,15 @@ class _Tracer:
         return jax.tree.unflatten(self.structure, leaves)
 
 
+def _as_arrays(state: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), state)
+
+
 def _holding(old: Any, new: Any) -> jax.ShapeDtypeStruct:
     """The shape and type that an entry of the state needs in order to hold its next value."""
+
+    if old == new:
+        return old
 
     def rank(array: Any) -> int:
         kinds = jnp.number, jnp.inexact, jnp.complexfloating

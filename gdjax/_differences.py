@@ -46,11 +46,12 @@ def estimate_slope(
         doubt = np.ptp(slopes[-3:]) + rounding if len(slopes) >= 3 else np.inf
         if not np.isfinite(doubt):
             continue
-        estimates.append(found := Estimate(slopes[-1], _DOUBTS * doubt, abs(bulges[-1]) / step))
+        # A bulge that does not shrink with the square of the step is a kink or a narrow peak.
+        roughness = abs(bulges[-1] - bulges[-2] / _RATIO**2)
+        estimates.append(found := Estimate(slopes[-1], _DOUBTS * doubt, roughness / step))
         if not any([expected, *slopes, *bulges]):
             return found
-        # A bulge that does not shrink with the square of the step is a peak between the points.
-        if abs(bulges[-1] - bulges[-2] / _RATIO**2) <= 1e-3 * abs(value):
+        if roughness <= 1e-3 * abs(value):
             smooth.append(found)
             is_precise = found.error < 10 * tolerance * abs(found.slope)
             if is_precise and abs(found.slope - expected) <= found.error:

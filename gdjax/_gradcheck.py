@@ -16,6 +16,8 @@ from gdjax._types import Function, PyTree
 
 # A larger leaf is checked along this many random directions, which cover every entry between them.
 _PROBES_PER_LEAF = 32
+_LOOSEST = 0.02  # the relative error allowed to 16-bit gradients
+_NOTHING = 1e-13  # relative to the largest entry, in float64
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -109,22 +111,22 @@ def _by_hand(landscape: Landscape, gradient: np.ndarray, against: Function) -> _
     units = [float(jnp.finfo(x.dtype).eps) for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact)]
     precision = max([landscape.precision, *units])
     by_hand = landscape.flatten([leaf.conj() for leaf in leaves])
-    noise = _rounding(landscape, landscape.point, precision)
-    comparison = _Comparison(np.arange(len(noise)), gradient, by_hand, noise, _tolerance(precision))
-    excess = comparison.excess
+    noise, tolerance = _rounding(landscape, landscape.point, precision), _tolerance(precision)
+    comparison = _Comparison(np.arange(len(noise)), gradient, by_hand, noise, tolerance)
+    excess, largest = comparison.excess, np.abs(gradient).max()
     for entry in np.argsort(-excess)[: np.sum(excess > 1)]:
-        noise[entry] += 100 * precision * _size_nearby(landscape, entry)
-        if (
-            _excess(gradient[entry], by_hand[entry], noise[entry], tolerance=comparison.tolerance)
-            > 1
-        ):
+        size = _size_nearby(landscape, entry)
+        if size < _NOTHING * largest:  # The entry is always zero, so it has no scale of its own.
+            size = largest
+        noise[entry] += min(100 * precision, _LOOSEST) * size
+        if _excess(gradient[entry], by_hand[entry], noise[entry], tolerance=tolerance) > 1:
             return comparison._replace(focus=int(entry))
     return comparison
 
 
 def _rounding(landscape: Landscape, point: np.ndarray, precision: float) -> np.ndarray:
     """What rounding the parameters does to each entry of the gradient. At a minimum it is all."""
-    nudges = 8 * precision * point * _signs(4 * len(point)).reshape(4, -1)
+    nudges = min(8 * precision, _LOOSEST / 4) * point * _signs(4 * len(point)).reshape(4, -1)
     gradients = [landscape.gradient(point + nudge) for nudge in nudges]
     return np.nan_to_num(
         np.ptp(gradients, axis=0) + np.abs(gradients[0] - landscape.gradient(point))
@@ -142,6 +144,11 @@ def _size_nearby(landscape: Landscape, entry: int) -> float:
 
 
 def _by_differences(landscape: Landscape) -> GradientReport:
+    if landscape.precision > np.finfo(np.float32).eps:
+        raise ValueError(
+            "The loss casts to 16 bits, which is too coarse for finite differences. Check it "
+            "without the cast, or give a gradient as `against`."
+        )
     comparison, kinked = _differences(landscape, landscape.point)
     if not kinked:
         return _report(landscape, comparison, "finite differences")
@@ -230,4 +237,4 @@ def _signs(size: int) -> np.ndarray:
 
 
 def _tolerance(precision: float) -> float:
-    return max(1e-5, 1000 * precision)
+    return min(max(1e-5, 1000 * precision), _LOOSEST)

@@ -14,7 +14,7 @@ from gdjax._problem import jax_settings
 from gdjax._problem.grid import single_run
 from gdjax._problem.options import check_options, flag, function, scalar
 from gdjax._problem.problem import build_problems
-from gdjax._result import DivergedError, Result
+from gdjax._result import DivergedError, Result, with_result
 from gdjax._status import Status, Stop
 from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
 
@@ -110,8 +110,7 @@ def minimize(
     (outcome,), error = solve([problem], pauses, resume._earlier if resume else None)
     result = outcome.result(0, settings)
     if error:
-        error.result = result
-        raise error
+        raise with_result(error, result)
     if throw and result.status == Status.diverged:
         raise DivergedError(" ".join([result.message, *advice(problem, result)]), result)
     return result

@@ -144,15 +144,18 @@ class Outcome:
         searched = self.chosen_rates is not None and stop != Stop.RUNNING and self.steps[run]
         if searched and not min(self.loss[run], end) < start:
             return (
-                "no learning rate that 'auto' tried lowered the loss, so either the start is a "
-                "minimum or the gradient is wrong (see gd.check_grad)"
+                "no learning rate that 'auto' tried lowered the loss, so the start is a "
+                "minimum, the budget holds no update, or the gradient is wrong (see gd.check_grad)"
             )
         if stop in (Stop.NOT_FINITE, Stop.BLEW_UP):
             return "lower learning_rate, or standardise the features"
         if stop == Stop.CONVERGED and not self.steps[run]:
             return "if the start is no minimum, the loss may be flat there, as a ReLU is below zero"
         if end - start > 1e-5 * abs(start):
-            return f"the loss ended above its start of {start:.6g}, so try a lower learning_rate"
+            return (
+                f"the loss ended above its start of {start:.6g}: unless weight decay or noise "
+                "explains that, try a lower learning_rate"
+            )
         return None
 
 
@@ -160,6 +163,13 @@ def to_jax(leaves: Leaves) -> Leaves:
     # Results made with 64 bits keep them when they are read without.
     with jax.enable_x64(True):
         return jax.device_put(leaves)
+
+
+def with_result(error: BaseException, result: Any) -> BaseException:
+    """It may be the user's own exception, which can be frozen or have a `result` already."""
+    if vars(error).get("result") is None:
+        vars(error)["result"] = result
+    return error
 
 
 class CarriesResult(BaseException):

@@ -13,6 +13,7 @@ from gdjax._problem import jax_settings
 from gdjax._problem.grid import Grid, differ_only_in_seed, expand, families
 from gdjax._problem.options import Options, check_options, flag
 from gdjax._problem.problem import build_problems
+from gdjax._result import with_result
 from gdjax._runs import Sweep
 from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
 
@@ -103,8 +104,7 @@ def sweep(
     outcomes, error = solve(problems, pauses)
     result = Sweep(outcomes, [problem.members for problem in problems], runs, incomparable)
     if error:
-        error.result = result
-        raise error
+        raise with_result(error, result)
     return result
 
 

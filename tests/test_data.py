@@ -208,6 +208,11 @@ ACCIDENTS = {
     ),
     "row of predictions": (lambda p, X, y: jnp.mean((p["w"][None] @ X.T - y) ** 2), y[:, None]),
     "reshaped row": (lambda p, X, y: jnp.mean((predict(p, X)[None] - y) ** 2), y[:, None]),
+    "transposed row": (lambda p, X, y: jnp.mean(((X @ p["w"][:, None]).T - y) ** 2), y[:, None]),
+    "generalised least squares": (
+        lambda p, X, y: ((predict(p, X) - y).T @ jnp.eye(len(y)) @ (predict(p, X) - y)).mean(),
+        y[:, None],
+    ),
     "sliced": (lambda p, X, y: jnp.mean((predict(p, X) - X[:, -1:]) ** 2), y),
 }
 
@@ -228,6 +233,8 @@ def test_accidental_broadcast_is_found_in_sgd_captured_data_and_metrics():
         for wrap in (lambda f: f, jax.jit):
             with pytest.raises(ValueError, match=r"\(50, 1\)"):
                 fit(None, wrap(lambda p, y=target: squares(p, X, y[:, None])), batch_size=None)
+    with pytest.raises(ValueError, match=r"\(7, 1\)"):
+        fit((X, y[:, None]), lambda p, X, y: squares(p, X[:-1], y[1:]))
     with pytest.raises(ValueError, match=r"metrics\['m'\]"):
         fit(metrics={"m": lambda p, X, y: squares(p, X, y[:, None])})
 

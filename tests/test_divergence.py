@@ -124,3 +124,39 @@ def test_a_network_that_ends_on_a_spike_has_not_diverged(optimizer, top):
         max((x.history["loss"] / np.minimum.accumulate(x.history["loss"])).max() for x in longest)
         > 2
     )
+
+
+@pytest.mark.parametrize(("rate", "steps"), [(1.002, 300), (1.001, 100)])
+def test_slow_but_steady_growth_is_divergence(rate, steps):
+    assert (
+        gd.minimize(jnp.square, 1, learning_rate=rate, steps=steps, throw=False).status
+        == "diverged"
+    )
+
+
+@pytest.mark.parametrize(("period", "offset", "steps"), [(1, 1e5, 92), (4, 0, 369), (32, 0, 3000)])
+def test_a_constant_or_gathered_gradients_hide_no_rise(period, offset, steps):
+    def loss(p):
+        return p[0] ** 2 + 11 * p[1] ** 2 + offset
+
+    optimizer = optax.MultiSteps(optax.sgd(0.1), period) if period > 1 else optax.sgd(0.1)
+    assert (
+        gd.minimize(loss, [100, 1e-6], optimizer=optimizer, steps=steps, throw=False).status
+        == "diverged"
+    )
+
+
+@pytest.mark.parametrize("optimizer", [optax.rmsprop, optax.adam])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_an_adaptive_optimizer_may_leave_an_exact_minimum(optimizer, steps):
+    run = gd.minimize(jnp.square, 2e-10, optimizer=optimizer, learning_rate=1e-3, steps=steps)
+    assert run.status == "completed"
+    assert run.loss > 10 * run.history["loss"][0]
+
+
+def test_a_schedule_that_would_recover_within_its_budget():
+    options = {"learning_rate": optax.cosine_decay_schedule(1.05, 100), "steps": 100}
+    assert (
+        gd.minimize(jnp.square, 1, callback=lambda r: r.steps == 10, **options).status
+        == "early_stopped"
+    )

@@ -199,3 +199,25 @@ def test_the_step_and_the_tolerance_suit_the_loss(loss, point):
 def test_a_small_error_and_a_lost_gradient_still_fail():
     assert not gd.check_grad(spoiled(lambda g: g | {"b": 1.001 * g["b"]}), POINT, DATA)
     assert not gd.check_grad(lambda x: peak(4e-7, 1e-7)(jax.lax.stop_gradient(x)), 4.5e-7)
+
+
+def test_an_entry_that_is_always_zero_may_hold_rounding():
+    def loss(p, X):
+        return -jax.nn.log_softmax(X * p["w"] + p["shift"])[:, 0].mean()
+
+    def against(*arguments):
+        return jax.grad(loss)(*jax.tree.map(jnp.float32, arguments))
+
+    assert gd.check_grad(loss, {"w": POINT["w"], "shift": 0.3}, DATA[0], against=against)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_16_bits_excuse_only_rounding(dtype):
+    def check(factor):
+        return gd.check_grad(
+            lambda p: (p**2).sum(), POINT["w"], against=lambda p: (factor * p).astype(dtype)
+        )
+
+    assert [bool(check(factor)) for factor in (2, -2, 3)] == [True, False, False]
+    with pytest.raises(ValueError, match="too coarse"):
+        gd.check_grad(lambda p: (p.astype(dtype) ** 2).sum(), POINT["w"])

@@ -2,6 +2,7 @@
 
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -214,6 +215,9 @@ def mean_of(compute, data):
         (lambda x: x[:, 0] * x[:, 1], LARGE, "70000 in row 1.*product.*int32"),
         (lambda x: x[:, 0] * x[:, 1] // 1000, LARGE, "int32"),
         (lambda x: x[:, :1] ** 2, LARGE, "power 2"),
+        (lambda x: (x[:, 0] << 8) + x[:, 1], PIXELS, "shift.*uint8"),
+        (lambda x: 10**x, np.array([3, 12]), "int32"),
+        (lambda x: jnp.arange(2000) ** 3, LARGE, "power 3"),
         (lambda x: x.prod(axis=1), LARGE, "int32"),
         (lambda x: jnp.sum(20_000 * x), LARGE, "sum.*int32"),
     ],
@@ -245,3 +249,44 @@ def test_clean_integers_compile_nothing_more(compilations):
     assert (
         count(lambda t, i: t[i], IDS) == count(lambda t, i: t[0] * (2 * i - 1) / 19, IDS) == plain
     )
+
+
+def test_the_check_respects_the_losss_own_rules():
+    padded = with_id(-1), Y
+
+    def frozen_zero_row(p, i, y):
+        return jnp.mean((jax.lax.stop_gradient(p["table"])[i] * p["w"] - y) ** 2)
+
+    def on_the_simplex(t, i, y):
+        return MASKS["product"](eqx.error_if(t, abs(t.sum() - 1) > 1e-4, "off it"), i, y)
+
+    def keyed(t, i, y):
+        noise = jax.vmap(jax.random.normal)(jax.random.split(jax.random.key(0), 4)[i])
+        return MASKS["product"](t, i, y + noise)
+
+    def nan_filled(t, i, y):
+        return jnp.nansum(jnp.take(t, jnp.where(i < 0, 9, i)))
+
+    for loss, start in (
+        (frozen_zero_row, {"table": np.array([1.0, 2, 3, 4, 0]), "w": 0.0}),
+        (on_the_simplex, np.full(4, 0.25)),
+        (keyed, np.zeros(4)),
+        (nan_filled, np.zeros(4)),
+    ):
+        assert gd.minimize(loss, start, padded, learning_rate=0, steps=1).status == "completed"
+
+
+def test_a_bad_id_is_found_at_the_edge_of_the_losss_domain():
+    def loss(p, i, y):
+        return jnp.mean((p[0][i] - y) ** 2) / jnp.sqrt(p[1] - 1)
+
+    with pytest.raises(ValueError, match="4 in row 3"):
+        gd.minimize(loss, (np.zeros(4), 1.001), (IDS + 1, Y), learning_rate=0, steps=1)
+
+
+def test_bins_beyond_the_table():
+    assert_close(
+        fit(lambda t, x: t[jnp.digitize(x, jnp.arange(1, 4))], IDS + 0.5).params, np.arange(1.0, 5)
+    )
+    with pytest.raises(ValueError, match=r"row 3.*computes the integer 4"):
+        fit(lambda t, x: t[jnp.digitize(x, jnp.arange(4))], IDS + 0.5)

@@ -72,6 +72,7 @@ def falling(step):
         ({"learning_rate": lambda t: 0.02 / t}, 0),
         ({"learning_rate": None, "optimizer": optax.adam(falling)}, 51),
         ({"learning_rate": falling, "optimizer": optax.inject_hyperparams(optax.adam)}, 51),
+        ({"optimizer": lambda r: optax.chain(optax.scale_by_schedule(falling), optax.sgd(r))}, 51),
         ({"optimizer": lambda peak: optax.sgd(lambda t: peak * falling(t))}, 51),
         ({"optimizer": lambda _: optax.MultiSteps(optax.sgd(falling), 20), "steps": 2000}, 1020),
     ],
@@ -198,6 +199,8 @@ def test_sam_in_a_partition_is_scored_between_its_probes():
     "make",
     [
         lambda rate: optax.masked(optax.sgd(rate), {"w": True, "b": False}),
+        lambda rate: optax.MultiSteps(optax.masked(optax.sgd(rate), {"w": True, "b": False}), 2),
+        lambda rate: optax.masked(contrib.schedule_free_sgd(rate), {"w": True, "b": False}),
         lambda rate: optax.chain(
             optax.scale(0.9), optax.masked(optax.sgd(rate), {"w": True, "b": False})
         ),
@@ -235,3 +238,41 @@ def test_settings_for_debugging_and_meshes_change_nothing(setting):
 def test_disabled_jit_is_refused_with_what_to_do():
     with jax.disable_jit(), pytest.raises(ValueError, match=r"disable_jit.*jax.debug.print"):
         fit()
+
+
+def test_batches_that_training_spoiled_are_not_left_out_of_the_score():
+    x = np.linspace(1, 10, 200)
+    runs = gd.sweep(
+        lambda p, x, y: jnp.mean((jnp.sqrt(x - p) - y) ** 2),
+        -20,
+        (x, np.sqrt(x - 0.5)),
+        grid={"learning_rate": [0.01, 40]},
+        optimizer=lambda rate: optax.chain(optax.zero_nans(), optax.sgd(rate)),
+        batch_size=10,
+        epochs=20,
+    )
+    assert list(runs.status) == ["completed", "diverged"]
+    assert np.isnan(runs[1].history["loss"][-1])
+
+
+def test_a_bad_batch_may_have_a_finite_gradient():
+    def absolute_error(params, X, y):
+        return jnp.abs(gd.models.linear(params, X) - y).mean()
+
+    data = X, np.where(np.arange(50) == 13, np.inf, y)
+    run = fit(data, absolute_error, optimizer=SKIPPERS[0], learning_rate=None, epochs=30)
+    assert run.loss < 0.2
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.MultiSteps(optax.sgd(falling), lambda count: jnp.where(count < 5, 1, 4)),
+        optax.MultiSteps(optax.chain(optax.scale_by_schedule(falling), optax.scale(-1)), 2),
+        optax.scale_by_schedule(lambda step: -0.1 / (1 + step)),
+        contrib.schedule_free(optax.sgd(0.1), lambda step: 0.1 / jnp.sqrt(step)),
+    ],
+)
+def test_schedules_that_last_are_not_refused(optimizer):
+    run = fit(optimizer=optimizer, learning_rate=None, steps=98)
+    assert run.loss < run.history["loss"][0]

@@ -247,7 +247,7 @@ def test_a_checkpoint_moves_to_a_device_with_another_precision(tmp_path):
             fit(epochs=9, project=None, optimizer=lambda r: optax.sgd(2 * r), **options)
 
 
-@pytest.mark.parametrize("name", ["layers=[64,64]", "[a]/run", "a*b?", "50%25 #1|é"])
+@pytest.mark.parametrize("name", ["layers=[64,64]", "[a]/run", "a*b?", "a\\b", "50%25 #1|é"])
 def test_any_folder_name_works(name, tmp_path):
     fit(checkpoint=tmp_path / name)
     with pytest.raises(ValueError, match="has done 35 steps"):

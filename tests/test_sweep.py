@@ -203,6 +203,10 @@ def test_a_scorers_default_is_refused_unless_a_partial_fixed_it():
             ValueError, match=r"width=width\).*functools.partial\(bell, width=1.0\)"
         ):
             sweep_bell(grid, **options)
+    with pytest.raises(ValueError, match="Say which is meant"):
+        sweep_bell(
+            grid, validation_loss=lambda *arguments, **keywords: bell(*arguments, **keywords)
+        )
     for run in sweep_bell(grid, validation_loss=jax.jit(functools.partial(bell, width=3.0))):
         assert run.validation_loss == pytest.approx(float(bell(run.params, *BELL, 3.0)), rel=1e-4)
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class Pauses(NamedTuple):
 
 class Finished(NamedTuple):
     outcomes: list[Outcome]
-    error: Any  # what cut the work short, for the caller to raise with the result as its `.result`
+    error: BaseException | None  # what cut the work short, for the caller to raise with the result
 
 
 def solve(problems: Sequence[Problem], pauses: Pauses, earlier: Earlier | None = None) -> Finished:

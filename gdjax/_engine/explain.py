@@ -13,6 +13,8 @@ from gdjax._problem.source import Source, refuse_non_finite
 from gdjax._status import Stop
 from gdjax._types import Leaves
 
+_PROBE_STEPS = 128
+
 
 def refuse_bad_start(job: Job) -> None:
     """Raise where the fault is the call's, and not one run's among several."""
@@ -62,19 +64,27 @@ def uphill_arrays(job: Job, all_diverged: bool) -> list[str]:
     """The names of the arrays that the optimizer moves along their gradient, and not against it."""
     optimizer = job.problem.model.optimizer
     is_suspect = (all_diverged and not job.errors) or optimizer.traits.adds_raw_gradient
-    # A line search goes down by design, and SAM begins by going up.
-    if not is_suspect or optimizer.calls_loss or optimizer.evaluates_elsewhere:
+    if not is_suspect or optimizer.calls_loss:  # A line search goes down by design.
         return []
     floats = take(job.problem.settings.optimizer, 0)
 
-    def first_step(slope: jax.Array) -> Leaves:
-        params = [jnp.zeros(x.shape, x.dtype) for x in optimizer.param_shapes]
-        gradient = [leaf + slope.astype(leaf.dtype) for leaf in params]
+    def distance(slope: jax.Array) -> Leaves:
+        """How far each array gets on a constant slope. Some optimizers wait before they move."""
+        start = [jnp.zeros(x.shape, x.dtype) for x in optimizer.param_shapes]
+        gradient = [leaf + slope.astype(leaf.dtype) for leaf in start]
         value = jnp.ones((), job.problem.model.score_dtype)
-        moved, _ = optimizer.step(params, optimizer.init(params, floats), floats, value, gradient)
-        return [leaf.real.sum() for leaf in moved]
+        params, state = jax.lax.fori_loop(
+            0,
+            _PROBE_STEPS if optimizer.traits.updates_in_cycles else 1,
+            lambda _, now: optimizer.step(now[0], now[1], floats, value, gradient),
+            (start, optimizer.init(start, floats)),
+        )
+        shown = (
+            optimizer.evaluation_params(params, state) if optimizer.evaluation_params else params
+        )
+        return [leaf.real.sum() for leaf in shown]
 
-    moves = jax.jit(lambda slopes: jax.lax.map(first_step, slopes))(np.float32([0, 1]))
+    moves = jax.jit(lambda slopes: jax.lax.map(distance, slopes))(np.float32([0, 1]))
     pairs = zip(job.problem.layout.names, jax.device_get(moves), strict=True)
     return [name for name, (on_flat, on_slope) in pairs if on_slope > on_flat]
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from gdjax._engine import sizing
 from gdjax._engine.loop import Records
-from gdjax._engine.raised import RunError
 from gdjax._engine.rewind import rewind
 from gdjax._engine.score import Part
 from gdjax._engine.state import NEVER, Scores
@@ -20,6 +19,7 @@ from gdjax._engine.tile import Runner, Snapshot, add_up, take, to_host
 from gdjax._engine.workers import Workers
 from gdjax._problem.fingerprint import digest
 from gdjax._problem.problem import Problem
+from gdjax._raised import RunError
 from gdjax._status import Stop
 from gdjax._types import Leaves, PyTree
 

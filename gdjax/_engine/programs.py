@@ -29,7 +29,7 @@ class Programs:
 
     begin: Function  # (params, settings, budget) -> run, scores, params to show, bad rate
     advance: Function  # (run, chunk) -> run, records, params to show
-    assess: Function  # (params, settings, part) -> scores
+    assess: Function  # (params, settings, starts if needed, part) -> scores
     chunk_steps: int = 1  # how many steps took a comfortable time when last run
     sound_schedule: Hashable = None  # the budget and the inputs of the last that passed its check
 
@@ -65,8 +65,10 @@ def _compile(model: Model, geometry: Geometry, settings: Settings) -> Programs:
         run, records = loop.advance(model, geometry, run, chunk)
         return run, records, shown(model, run)
 
-    def assess(model: Model, params: Leaves, settings: Settings, part: score.Part) -> Scores:
-        loss = score.training_loss(model, params, settings, part)
+    def assess(
+        model: Model, params: Leaves, settings: Settings, start: Leaves, part: score.Part
+    ) -> Scores:
+        loss = score.training_loss(model, params, settings, part, start)
         zero = jnp.zeros_like(loss)
         others = Scores(loss, zero if model.validation else None, [zero] * len(model.metrics))
         if len(jax.tree.leaves(others)) == 1:
@@ -87,6 +89,7 @@ def _compile(model: Model, geometry: Geometry, settings: Settings) -> Programs:
             (lanes, length) if geometry.own_orders else (length,), np.int32
         )
     chunk = Chunk(integer, integer, order, integer)
+    starts, part = params if model.skips_bad_batches else [], score.Part(integer, integer)
     chunk_axes = Chunk(None, None, 0 if geometry.own_orders else None, None)
 
     # Compiling releases the GIL, so it overlaps with lowering the next program.
@@ -99,7 +102,7 @@ def _compile(model: Model, geometry: Geometry, settings: Settings) -> Programs:
         lowered, beginning = start(begin, (0, 0, None), params, settings, integer)
         run = jax.tree.map(lambda x: tiled(x.shape[1:], x.dtype), lowered.out_info[0])
         _, advancing = start(advance, (0, chunk_axes), run, chunk, in_turns=not geometry.lockstep)
-        _, assessing = start(assess, (0, 0, None), params, settings, score.Part(integer, integer))
+        _, assessing = start(assess, (0, 0, 0, None), params, settings, starts, part)
         return Programs(beginning.result(), advancing.result(), assessing.result())
 
 

@@ -15,7 +15,7 @@ import numpy as np
 _SAVE_NAME = re.compile(r"save-(\d+)")
 _WORKSPACE = ".gdjax-in-use"  # holds the lock, and saves that are half written or half deleted
 # Orbax reads other characters in a path as wildcards, or as parts of a URL.
-_PLAIN_PATH = re.compile(r"[\w/\\:. ,=+~-]*")
+_PLAIN_PATH = re.compile(rf"[\w{re.escape(os.sep)}:. ,=+~-]*")
 _DATABASE, _UNMERGED = "manifest.ocdbt", "ocdbt.process_0"
 
 

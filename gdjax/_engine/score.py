@@ -40,18 +40,25 @@ def all_finite(tree: PyTree) -> jax.Array:
 
 
 def training_loss(
-    model: Model, params: Leaves, settings: Settings, part: Part | None = None
+    model: Model, params: Leaves, settings: Settings, part: Part | None = None, start: Any = None
 ) -> Any:
-    return _training_mean(model, settings)(_itself, params, part)
+    """A model that skips bad batches needs the run's `start`, and is scored in one part."""
+    mean = _Mean(model, model.data, settings.dataset, settings)
+    if not model.skips_bad_batches:
+        return mean.of(_itself, params, part)
+    loss, share = mean.of_finite_batches(_itself, params)
+    _, share_at_start = mean.of_finite_batches(
+        _itself, model.project(start) if model.project else start
+    )
+    # Batches that training itself has spoiled must count, or a broken run would score well.
+    return jnp.where(share >= share_at_start * (1 - 1e-6), loss, jnp.nan)
 
 
 def training_slope(model: Model, params: Leaves, settings: Settings) -> Slope:
-    return _training_mean(model, settings)(value_and_gradient, params)
-
-
-def _training_mean(model: Model, settings: Settings) -> Function:
     mean = _Mean(model, model.data, settings.dataset, settings)
-    return mean.of_finite_batches if model.skips_bad_batches else mean.of
+    if model.skips_bad_batches:
+        return mean.of_finite_batches(value_and_gradient, params)[0]
+    return mean.of(value_and_gradient, params)
 
 
 def scores(model: Model, params: Leaves, settings: Settings, loss: jax.Array) -> Scores:
@@ -132,10 +139,8 @@ class _Mean(NamedTuple):
 
         return jax.lax.fori_loop(part.first, part.stop, add_group, transform(last_share)(params))
 
-    def of_finite_batches(
-        self, transform: Function, params: Leaves, part: Part | None = None
-    ) -> Any:
-        """For an optimizer that ignores the other batches. It is never cut into parts."""
+    def of_finite_batches(self, transform: Function, params: Leaves) -> tuple[Any, jax.Array]:
+        """For an optimizer that ignores the other batches. Also gives their share of the rows."""
         data: Any = self.data
         size: Any = self.model.plan.batch_size
         batches, left_over = divmod(data.rows, size)
@@ -149,11 +154,13 @@ class _Mean(NamedTuple):
         last = (
             share(batches * size, left_over) if left_over else optax.tree.zeros_like(share(0, size))
         )
-        stop = batches if part is None else jnp.where(part.stop > part.first, batches, 0)
         total, weight = jax.lax.fori_loop(
-            0, stop, lambda number, total: optax.tree.add(total, share(number * size, size)), last
+            0,
+            batches,
+            lambda number, total: optax.tree.add(total, share(number * size, size)),
+            last,
         )
-        return jax.tree.map(lambda leaf: leaf / weight.astype(leaf.dtype), total)
+        return jax.tree.map(lambda leaf: leaf / weight.astype(leaf.dtype), total), weight
 
     def _loss(self, params: Leaves, batch: Leaves) -> jax.Array:
         rows = len(batch[0]) if batch else 0

@@ -54,10 +54,10 @@ def take_step(model: Model, run: Run, step: jax.Array, batch: Leaves) -> Run:
     )
     run = run._replace(params=_project(model, params), optimizer_state=optimizer_state)
     if model.optimizer.traits.skips_bad_batches:
-        skipped = ~jnp.isfinite(loss) & ~score.all_finite(gradient)
+        skipped = ~jnp.isfinite(loss)
         loss = jnp.where(skipped, 0, loss)
         if plan.rows and run.skipped is not None:
-            run = run._replace(skipped=run.skipped + skipped * (rows / plan.rows))
+            run = run._replace(skipped=run.skipped + jnp.where(skipped, rows / plan.rows, 0))
     if plan.rows and plan.batch_size:
         run = run._replace(epoch_loss=run.epoch_loss.add(loss * (rows / plan.rows)))
     return run if run.slope else fail_unless(jnp.isfinite(loss), run, step)
@@ -74,7 +74,8 @@ def review(model: Model, run: Run, step: jax.Array) -> tuple[Run, Scores]:
     if plan.batch_size:
         loss = run.epoch_loss.total
         if run.skipped is not None:
-            loss /= 1 - run.skipped
+            is_empty = (loss == 0) & (run.skipped > 0.99)
+            loss = jnp.where(is_empty, jnp.nan, loss / (1 - run.skipped))
         epoch_loss, skipped = jax.tree.map(jnp.zeros_like, (run.epoch_loss, run.skipped))
         run = run._replace(epoch_loss=epoch_loss, skipped=skipped)
     else:

@@ -12,11 +12,11 @@ from gdjax._engine import sizing
 from gdjax._engine.loop import Chunk, Records
 from gdjax._engine.order import Orders
 from gdjax._engine.programs import order_padding, programs_for
-from gdjax._engine.raised import RunError, catching_run_errors
 from gdjax._engine.score import Part
 from gdjax._engine.state import Run, Scores
 from gdjax._problem.problem import Problem
 from gdjax._problem.schedules import refuse_bad_rate
+from gdjax._raised import RunError, catching_run_errors
 from gdjax._types import Function, Leaves, PyTree
 
 
@@ -93,7 +93,8 @@ class Runner:
 
     def assess(self, members: np.ndarray, params: Leaves, part: Part) -> Scores:
         """`params` has an entry for each of these runs."""
-        arguments = params, take(self.problem.settings, members)
+        starts = self.problem.starts if self.problem.model.skips_bad_batches else []
+        arguments = params, *take((self.problem.settings, starts), members)
         return to_host(self._call_for_each(self.programs.assess, members, arguments, part))
 
     def reach(self, step: int) -> int:

@@ -17,7 +17,7 @@ _JAX = os.path.dirname(jax.__file__) + os.sep
 
 # These keep their operand's values apart from the type or the shape.
 _RESHAPES = frozenset({"broadcast_in_dim", "reshape", "convert_element_type", "transpose"})
-_FACTORISATIONS = frozenset({"cholesky", "eigh", "lu", "svd"})
+_ENTRYWISE = frozenset({"add", "sub", "mul", "div", "max", "min", "select_n"})
 
 # Where in the user's code all pairs were made, and how many axes the column's partner had.
 _Pairing = tuple[str, int]
@@ -46,11 +46,11 @@ def refuse_accidental_broadcast(
 ) -> None:
     """`rows` is the batch's row count, or None for a function that takes no data."""
     for n in _square_sizes(traced):
-        if n != rows and n not in _captured_rows(traced):
-            continue
-        pairings = _find(traced, n, is_batch=n == rows)
-        if pairings and n == rows:
-            pairings = _that_follow_the_rows(pairings, n, retrace)
+        pairings: set[_Pairing] = set()
+        if n != rows and n in _captured_rows(traced):
+            pairings = _find(traced, n, is_batch=False)
+        elif rows and n <= rows and (found := _find(traced, n, is_batch=True)):
+            pairings = _that_follow_the_rows(found, n, rows, retrace)
         if pairings:
             place, axes = min(pairings)
             raise ValueError(
@@ -74,14 +74,14 @@ def _captured_rows(traced: Traced) -> Iterator[int]:
 
 
 def _that_follow_the_rows(
-    pairings: set[_Pairing], rows: int, retrace: Callable[[int], Traced]
+    pairings: set[_Pairing], n: int, rows: int, retrace: Callable[[int], Traced]
 ) -> set[_Pairing]:
     """A layer that happens to be as wide as the batch stops matching at another row count."""
     try:
         other = retrace(rows + 1)
     except (TypeError, ValueError):  # The function is tied to this row count.
-        return pairings if rows > 1 else set()
-    return pairings & _find(other, rows + 1, is_batch=True)
+        return pairings if n == rows > 1 else set()
+    return pairings & _find(other, n + 1, is_batch=True)
 
 
 def _find(traced: Traced, n: int, *, is_batch: bool) -> set[_Pairing]:
@@ -126,7 +126,7 @@ class _Search(Flow[_Value]):
         # All pairs are meant where they meet a true matrix, as in squared distances.
         pairings = frozenset().union(*(x.pairings for x in values))
         meets_matrix = self.n > 1 and any(x.is_matrix for x in values)
-        if meets_matrix or name in _FACTORISATIONS:
+        if meets_matrix and name in _ENTRYWISE:
             self.meant |= pairings
         if not self._is_square(shape):
             return result
@@ -138,7 +138,9 @@ class _Search(Flow[_Value]):
                 for column, other in itertools.permutations((_as_passed(x, eqn) for x in values), 2)
                 if column.shape == (self.n, 1) and other.shape in ((self.n,), (1, self.n))
             ]
-            accidents = (other for column, other in crossing if self._is_accident(column, other))
+            accidents = (
+                other for column, other in crossing if self._is_accident(name, column, other)
+            )
             pairings |= {(self.line, len(other.shape)) for other in accidents}
             self.found |= pairings
             is_matrix = bool(crossing) or not any(self._is_square(x.shape) for x in values)
@@ -150,18 +152,23 @@ class _Search(Flow[_Value]):
         # A scan's slices are known by the fact about the whole array.
         return value if value.shape == shape else value._replace(shape=shape, reshaped=None)
 
-    def _is_accident(self, column: _Operand, other: _Operand) -> bool:
+    def _is_accident(self, operation: str, column: _Operand, other: _Operand) -> bool:
         if column.source is other.source:  # An array against itself, as in p[:, None] - p.
             return False
         predicts, is_predicted = _predicts(column, other), _predicts(other, column)
         if len(other.shape) == 1:
             # Captured rows cannot be changed to see whether the sizes only match by chance.
-            return self.is_batch or not column.expanded or predicts or is_predicted
+            return (
+                self.is_batch
+                or not column.expanded
+                or is_predicted
+                or (predicts and operation == "sub")
+            )
         # A row is meant where the code turned a vector to make it. NumPy does that unseen.
         if predicts:
             return not (other.expanded or other.transposed or other.source.is_captured)
-        is_spelled_out = other.expanded and (column.expanded or column.source.is_captured)
-        return is_predicted and not (is_spelled_out or other.transposed)
+        is_turned = other.expanded or other.transposed
+        return is_predicted and not (is_turned and (column.expanded or column.source.is_captured))
 
     def _is_square(self, shape: tuple[int, ...]) -> bool:
         return shape == (self.n, self.n)

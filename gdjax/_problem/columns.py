@@ -61,7 +61,7 @@ def to_array(source: Any, name: str) -> Any:
         # As a whole they would be read as Python objects, one at a time.
         pairs = zip(column_names(source) or (), columns, strict=True)
         return np.array([to_array(x, f"{name}, column {title!r}") for title, x in pairs]).T
-    is_nullable = hasattr(source, "hasnans") and not isinstance(source.dtype, np.dtype)
+    is_nullable = hasattr(type(source), "hasnans") and not isinstance(source.dtype, np.dtype)
     if is_nullable and source.dtype.kind in "biuf" and source.hasnans:
         return source.to_numpy(float, na_value=np.nan)
     try:

@@ -12,7 +12,7 @@ import optax
 
 from gdjax._problem.objective import parameters_of
 from gdjax._problem.options import Options, non_negative, scalar, whole_number
-from gdjax._problem.params import identity
+from gdjax._problem.params import identity, in_native_order
 from gdjax._problem.protocol import is_ready
 
 MAX_RUNS = 1_000_000
@@ -238,4 +238,4 @@ def _checked_value(name: str, value: Any) -> Any:
             "optimizer must be a function such as optax.adam, or a ready optimizer such as "
             f"optax.lbfgs(), but got {value!r:.60}."
         )
-    return scalar(value)
+    return scalar(in_native_order(value))

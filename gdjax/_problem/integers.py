@@ -14,9 +14,10 @@ from gdjax._problem import columns, jax_settings
 from gdjax._problem.data import Data
 from gdjax._problem.model import Model
 from gdjax._problem.ranges import SUMS, Hazard, Hazards, Origin
-from gdjax._problem.rehearsal import Incident, rehearse
+from gdjax._problem.rehearsal import HARMLESS, MATTERS, Incident, rehearse
 from gdjax._problem.source import Source, stacked
 from gdjax._problem.traced import Traced
+from gdjax._raised import RunError, catching_run_errors
 from gdjax._types import Function, Leaves
 
 _GROUP_ELEMENTS = 2**20
@@ -27,6 +28,7 @@ _OPERATIONS = {
     "convert_element_type": "conversion",
     "dot_general": "matrix product",
     "reduce_sum": "sum",
+    "shift_left": "shift",
 }
 
 _rehearsals: Cache[Function] = Cache(64)
@@ -39,6 +41,14 @@ class Reading(NamedTuple):
     function: Traced
     data: Data | None
     sources: Sequence[Source]
+
+
+class Start(NamedTuple):
+    """That of any one run."""
+
+    params: Leaves
+    keywords: dict[str, Any]
+    jitters: Sequence[bool]  # for each array, whether training moves it
 
 
 def readings(
@@ -56,8 +66,7 @@ def readings(
         )
 
 
-def refuse_misread_integers(reading: Reading, params: Leaves, keywords: dict[str, Any]) -> None:
-    """`params` and `keywords` are those of any one run."""
+def refuse_misread_integers(reading: Reading, start: Start) -> None:
     if not reading.function.uses_integers:
         return
     sources = reading.sources
@@ -71,7 +80,12 @@ def refuse_misread_integers(reading: Reading, params: Leaves, keywords: dict[str
         if leaf is not None and is_wide and isinstance(array, np.ndarray):
             columns.refuse_too_fine(*stacked(sources, leaf))
     if search.found:
-        _Check(reading, list(search.found.values()), search.origins, params, keywords).refuse()
+        check = _Check(reading, list(search.found.values()), search.origins, start)
+        # The jitter may take the function outside its domain. Then the start itself has to do.
+        if not check.passes():
+            dataclasses.replace(
+                check, start=start._replace(jitters=[False] * len(start.params))
+            ).passes()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,17 +93,22 @@ class _Check:
     reading: Reading
     hazards: list[Hazard]
     origins: list[Origin]
-    params: Leaves
-    keywords: dict[str, Any]
+    start: Start
 
-    def refuse(self) -> None:
+    def passes(self) -> bool:
+        """Raises if a hazard matters. False if the function cannot be judged at this point."""
+        everything, is_sure = np.ones(len(self.hazards), bool), True
         for dataset in range(max(1, len(self.reading.sources))):
             for batches in self._groups():
-                _, matters = self._rehearse(dataset, batches, np.ones(len(self.hazards), bool))
-                if matters.any():
-                    raise ValueError(
-                        self._explain(dataset, batches[matters.argmax()], batches.shape)
-                    )
+                try:
+                    _, verdicts = self._rehearse(dataset, batches, everything)
+                except RunError:
+                    return False
+                if verdicts.max() == MATTERS:
+                    rows = batches[verdicts.argmax()]
+                    raise ValueError(self._explain(dataset, rows, batches.shape))
+                is_sure &= verdicts.max() == HARMLESS
+        return is_sure
 
     def _groups(self) -> Iterator[np.ndarray]:
         """Row numbers, as (batches, rows). Batches and groups overlap to keep one shape."""
@@ -106,12 +125,14 @@ class _Check:
 
     def _rehearse(self, dataset: int, batches: np.ndarray, chosen: np.ndarray) -> Any:
         function, data = self.reading.function, self.reading.data
-        inputs = function.captured, data and data.arrays, self.params, self.keywords
+        inputs = function.captured, data and data.arrays, self.start
         arguments = *inputs, np.int32(dataset), batches, chosen
         hazards = tuple(hazard[:4] for hazard in self.hazards)
-        shapes = data and data.key, tuple(self.keywords), batches.shape
+        shapes = data and data.key, tuple(self.start.keywords), batches.shape
         key = function.key, hazards, shapes, jax_settings.present()
-        results = jax.device_get(_rehearsals.get(key, lambda: self._compile(arguments))(*arguments))
+        program = _rehearsals.get(key, lambda: self._compile(arguments))
+        with catching_run_errors():
+            results = jax.device_get(program(*arguments))
         if data and data.reader:
             data.reader.rest()
             data.reader.raise_error()
@@ -119,17 +140,17 @@ class _Check:
 
     def _compile(self, arguments: tuple[Any, ...]) -> Function:
         def run(slopes: bool, *arguments: Any) -> Any:
-            captured, arrays, params, keywords, dataset, batches, chosen = arguments
+            captured, arrays, start, dataset, batches, chosen = arguments
             function = dataclasses.replace(self.reading.function, captured=captured)
             rows, flat = [], batches.ravel()
             if self.reading.data:
                 data = dataclasses.replace(self.reading.data, arrays=arrays)
                 rows = [x.reshape(*batches.shape, *x.shape[1:]) for x in data.take(dataset, flat)]
-            params, keywords = jax.tree.map(_jittered, (params, keywords))
+            params = list(map(_jittered, start.params, start.jitters))
             key = [jax.random.key(0) for _ in function.arguments[3:]]
 
             def for_batch(batch: Any) -> Any:
-                inputs = params, batch[1], keywords, *key
+                inputs = params, batch[1], start.keywords, *key
                 return rehearse(function, self.hazards, inputs, chosen, slopes=slopes)
 
             return jax.lax.map(for_batch, (batches, rows))
@@ -145,8 +166,8 @@ class _Check:
         def rehearse_alone(number: int, part: np.ndarray) -> tuple[Incident, bool]:
             batches = np.broadcast_to(np.resize(part, shape[1]), shape)
             chosen = np.arange(len(self.hazards)) == number
-            incidents, matters = self._rehearse(dataset, batches, chosen)
-            return Incident(*(field[0] for field in incidents[number])), bool(matters[0])
+            incidents, verdicts = self._rehearse(dataset, batches, chosen)
+            return Incident(*(field[0] for field in incidents[number])), verdicts[0] == MATTERS
 
         alone = [rehearse_alone(number, rows) for number in range(len(self.hazards))]
         number = max(range(len(alone)), key=lambda i: (alone[i][1], alone[i][0].occurs))
@@ -190,10 +211,11 @@ def _matches(array: Any, value: Any) -> np.ndarray:
     return np.argwhere(np.isclose(np.asarray(array, float), value, rtol=0, equal_nan=True))
 
 
-def _jittered(array: jax.Array) -> jax.Array:
+def _jittered(array: jax.Array, jitters: jax.Array) -> jax.Array:
     """A start of zeros would hide what the function depends on."""
     noise = 0.1 + 0.05 * jnp.sin(jnp.arange(array.size, dtype=float) ** 1.5).reshape(array.shape)
-    return jnp.where(array == 0, noise, array * (1 - noise)).astype(array.dtype)
+    jittered = jnp.where(array == 0, noise, array * (1 - noise / 10)).astype(array.dtype)
+    return jnp.where(jitters, jittered, array)
 
 
 def _message(name: str, hazard: Hazard, cause: str, size: int) -> str:
@@ -212,6 +234,9 @@ def _message(name: str, hazard: Hazard, cause: str, size: int) -> str:
         )
     if hazard.kind == "one_hot":
         use, padding = f"a label for one_hot with {size} classes", "Give padding the label -1."
+    elif hazard.kind == "scatter":
+        use = f"an index into {size} totals"
+        padding = "To drop rows on purpose, mask out their values, or give segment_sum the id -1."
     else:
         use = f"an index into a table of size {size}"
         padding = (

@@ -61,16 +61,21 @@ class Objective:
     ) -> "Objective":
         """A score for this loss's runs. `swept` are the keywords of the loss that a grid sets."""
         scorer = Objective(name, function, self.layout, data)
-        shared = (scorer.open_parameters.keys() & swept) - _fixed_by_partial(function)
-        for keyword in sorted(shared):
-            if (default := scorer.open_parameters[keyword].default) is not inspect.Parameter.empty:
+        unfixed = set(swept) - _fixed_by_partial(function)
+        shared = scorer.open_parameters.keys() & unfixed
+        # One that takes **keywords may hand them to a function that has a default.
+        forwards = any(p.kind is p.VAR_KEYWORD for p in scorer.open_parameters.values())
+        for keyword in sorted(unfixed if forwards else shared):
+            parameter = scorer.open_parameters.get(keyword, self.open_parameters[keyword])
+            if keyword not in shared or parameter.default is not parameter.empty:
+                default = "..." if parameter.default is parameter.empty else repr(parameter.default)
                 called = getattr(function, "__name__", "f").replace("<lambda>", "f")
                 raise ValueError(
                     f"The grid sets {keyword}, but {name} would score every run at its default, "
-                    f"{keyword}={default!r}. Say which is meant. For each run's value, give it no "
+                    f"{keyword}={default}. Say which is meant. For each run's value, give it no "
                     f"default: lambda params, *data, {keyword}: {called}(params, *data, {keyword}="
                     f"{keyword}). For one value, as when {keyword} is a penalty: "
-                    f"functools.partial({called}, {keyword}={default!r})."
+                    f"functools.partial({called}, {keyword}={default})."
                 )
         # A run of a list may leave a keyword to the loss's default.
         fixed = {

@@ -21,12 +21,16 @@ from gdjax._types import Leaves, OptimizerLike, PyTree
 
 _NAME = "The optimizer or its schedule"
 _MOST_WIDENINGS = 8
+_CYCLE_FIELDS = ".mini_step", ".steps_since_sync"  # of optax.MultiSteps and optax.contrib.sam
 
 
 class Traits(NamedTuple):
     param_shapes: tuple[jax.ShapeDtypeStruct, ...]
     state_shapes: tuple[jax.ShapeDtypeStruct, ...]
     state_kinds: tuple[str, ...]
+    counters: tuple[int, ...]  # the entries of the state that a schedule may count steps in
+    updates_in_cycles: bool  # as optax.MultiSteps does
+    moves: tuple[bool, ...]  # for each array, whether the loss gives it a gradient
     skips_bad_batches: bool
     adds_raw_gradient: bool  # to some array, as optax.masked does to those that it leaves out
 
@@ -93,14 +97,18 @@ class Choice(NamedTuple):
     def trace(
         self, layout: Layout, shapes: Leaves, losses: Mapping[int, Traced], *, projects: bool
     ) -> Optimizer:
-        tracer = _Tracer(self, layout, shapes, losses, projects)
         trained = tuple(leaf is None for leaf in layout.fixed)
         loss_keys = tuple((rows, loss.key) for rows, loss in losses.items())
         key = layout.structure, trained, tuple(shapes), loss_keys, projects
         # A user's code could call the methods of the parameters' classes, which no recipe covers.
         # An opaque loss has none either.
         inputs = tuple(self), [loss.opaque for loss in losses.values()]
-        return traced_once(tracer.trace, inputs, key, optax_only=True)
+        return traced_once(
+            lambda: _Tracer(self, layout, shapes, losses, projects).trace(),
+            inputs,
+            key,
+            optax_only=True,
+        )
 
 
 class _CallsLoss(Exception):
@@ -119,6 +127,7 @@ class _Tracer:
         self.choice, self.layout, self.shapes = choice, layout, shapes
         self.losses, self.projects = losses, projects
         self.floats = {name: float_shape() for name in choice.varying}
+        self.moves = have_gradients(next(iter(losses.values())))
         # Tracing finds these out.
         self.state: PyTree = None  # its shapes
         self.next_state: PyTree = None
@@ -139,7 +148,13 @@ class _Tracer:
         if self.has_schedule:
             step = jax.ShapeDtypeStruct((), jnp.int32)
             lowest_rate = trace(_NAME, self._lowest_rate, step, self.floats)
+        entries = jax.tree.leaves_with_path(self.state)
+        in_cycle = [jax.tree_util.keystr(path).endswith(_CYCLE_FIELDS) for path, _ in entries]
+        is_integer = [jnp.issubdtype(x.dtype, jnp.signedinteger) for _, x in entries]
         traits = Traits(
+            counters=tuple(i for i, flag in enumerate(is_integer) if flag and not in_cycle[i]),
+            updates_in_cycles=any(in_cycle),
+            moves=self.moves,
             param_shapes=tuple(self.shapes),
             state_shapes=tuple(self.flat_state),
             state_kinds=tuple(re.findall(r"namedtuple\[(\w+)\]", str(self.structure))),
@@ -157,11 +172,6 @@ class _Tracer:
         shapes = jax.tree.leaves(self.state)
         return [jax.eval_shape(jax.random.key_data, x) if _is_key(x) else x for x in shapes]
 
-    @functools.cached_property
-    def moves(self) -> tuple[bool, ...]:
-        """An array with no gradient stays as it is: weight decay would still shrink it."""
-        return have_gradients(next(iter(self.losses.values())))
-
     def _updates(self) -> dict[Any, Traced]:
         def trace_with(loss: Traced | None) -> Traced:
             inputs = (list(map(jax.typeof, loss.captured)), *loss.arguments[1:]) if loss else ()
@@ -169,7 +179,6 @@ class _Tracer:
             arguments = self.shapes, self.flat_state, self.floats, shape_of(value), self.shapes
             return trace(_NAME, functools.partial(self._update, loss), *arguments, inputs)
 
-        self.moves  # noqa: B018 (found outside the trace, so that its errors are the loss's)
         with contextlib.suppress(_CallsLoss):
             return {None: trace_with(None)}
         return {rows: trace_with(loss) for rows, loss in self.losses.items()}
@@ -231,6 +240,7 @@ class _Tracer:
         return jnp.stack([at(step) for at in self._schedules(self._build(floats))]).min()
 
     def _moved(self, params: Leaves, to: PyTree) -> Leaves:
+        """An array with no gradient stays as it is: weight decay would still shrink it."""
         triples = zip(params, jax.tree.leaves(to), self.moves, strict=True)
         return [new.astype(old.dtype) if moves else old for old, new, moves in triples]
 

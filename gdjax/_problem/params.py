@@ -62,7 +62,7 @@ def identity(value: Any) -> Hashable:
 def split(params: PyTree) -> tuple[Layout, Leaves]:
     """The layout, and the trained leaves as NumPy arrays of a dtype that JAX computes in."""
     leaves, structure = jax.tree.flatten(_numbers_to_arrays(params))
-    leaves = [x.astype(native(x.dtype), copy=False) if type(x) is np.ndarray else x for x in leaves]
+    leaves = list(map(in_native_order, leaves))
     trained = [_is_array(leaf, jnp.inexact) for leaf in leaves]
     if not any(trained):
         trained = [_is_array(leaf, jnp.integer) for leaf in leaves]
@@ -75,6 +75,10 @@ def split(params: PyTree) -> tuple[Layout, Leaves]:
         )
     fixed = tuple(None if flag else leaf for leaf, flag in zip(leaves, trained, strict=True))
     return Layout(structure, fixed), arrays
+
+
+def in_native_order(leaf: Any) -> Any:
+    return leaf.astype(native(leaf.dtype), copy=False) if type(leaf) is np.ndarray else leaf
 
 
 def as_floats(leaf: Any) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 from gdjax._problem import params
 from gdjax._problem.data import Data, place
 from gdjax._problem.grid import Axis, Grid, Unset, group_numbers
-from gdjax._problem.integers import readings, refuse_misread_integers
+from gdjax._problem.integers import Start, readings, refuse_misread_integers
 from gdjax._problem.model import Model, build_model
 from gdjax._problem.objective import Objective, parameters_of
 from gdjax._problem.optimizer import Choice
@@ -81,10 +81,11 @@ def build_problems(options: Options, grid: Grid) -> list[Problem]:
         problems = list(builder.problems(everyone, builder.float_names))
     _refuse_too_large(problems)
     for problem in problems:
-        first_run = jax.tree.map(lambda x: x[0], (problem.starts, problem.settings.loss))
+        first, keywords = jax.tree.map(lambda x: x[0], (problem.starts, problem.settings.loss))
+        start = Start(first, keywords, list(problem.model.optimizer.traits.moves))
         sources = problem.sources, problem.validation_sources
         for reading in readings(problem.model, options.metrics, *sources):
-            refuse_misread_integers(reading, *first_run)
+            refuse_misread_integers(reading, start)
     return problems
 
 

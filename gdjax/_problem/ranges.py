@@ -39,6 +39,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "min": min,
     "mul": lambda a, b: a * b,
     "neg": lambda a: -a,
+    "shift_left": lambda a, b: a << min(max(b, 0), 64),
     "square": lambda a: a * a,
     "sub": lambda a, b: a - b,
 }
@@ -46,7 +47,7 @@ SUMS = frozenset({"cumprod", "cumsum", "dot_general", "reduce_prod", "reduce_sum
 # Hashes and random keys wrap on purpose.
 _HASHES = frozenset(
     {"and", "bitcast_convert_type", "or", "random_fold_in", "random_seed", "rem", "xor"}
-    | {"shift_left", "shift_right_arithmetic", "shift_right_logical"}
+    | {"shift_right_arithmetic", "shift_right_logical"}
 )
 
 
@@ -95,6 +96,10 @@ def _is_integer(atom: Any) -> bool:
     return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.integer)
 
 
+def _is_key(atom: Any) -> bool:
+    return jnp.issubdtype(atom.aval.dtype, jax.dtypes.extended)
+
+
 def indexed_sizes(eqn: Any) -> list[int]:
     """For each index of a lookup or a scatter, how many values it can take."""
     shape, name = eqn.invars[0].aval.shape, eqn.primitive.name
@@ -129,13 +134,14 @@ class Hazards(Flow[_Range]):
         return _Range(lambda: (np.asarray(value).item(),) * 2)
 
     def enters(self, eqn: Any) -> bool:
-        return eqn.params.get("name") != "_one_hot"
+        return eqn.params.get("name") not in ("_one_hot", "searchsorted")
 
     def apply(self, eqn: Any, operands: list[_Range | None], place: Place) -> _Range | None:
         name = eqn.primitive.name
         if name == "select_n" and (index := self._counted_from_end(operands, place)):
             return index
-        if name in ("gather", "dynamic_slice", "jit") or name.startswith("scatter"):
+        is_indexing = name in ("gather", "dynamic_slice") or name.startswith("scatter")
+        if (is_indexing and not _is_key(eqn.invars[0])) or eqn.params.get("name") == "_one_hot":
             self._check_indices(eqn, operands, place)
         known = [x for x in operands if x]
         origins = frozenset().union(*(x.origins for x in known))
@@ -153,8 +159,6 @@ class Hazards(Flow[_Range]):
         fits = jnp.iinfo(eqn.outvars[0].aval.dtype)
         is_computed = name not in _COPIES | _PICKS | _JOINS and not _widens(eqn)
         if is_computed and not fits.min <= result.limits[0] <= result.limits[1] <= fits.max:
-            if not origins:
-                return None
             self._overflows[place] = Hazard(
                 "overflow", place, frozenset(), True, eqn, origins, self.line
             )
@@ -179,6 +183,8 @@ class Hazards(Flow[_Range]):
                     self.as_floats |= operand.origins
         if dtype == np.bool_:
             return _between(0, 1, origins=origins)
+        if eqn.params.get("name") == "searchsorted":
+            return _between(0, eqn.invars[0].aval.shape[-1], origins=origins)
         if name in ("iota", "argmax", "argmin"):
             axis = eqn.params["dimension"] if name == "iota" else eqn.params["axes"][0]
             return _between(0, (eqn.invars or eqn.outvars)[0].aval.shape[axis] - 1)

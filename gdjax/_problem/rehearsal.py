@@ -1,7 +1,8 @@
 """Runs a function with its hazards watched, to learn whether one occurs and whether it matters.
 
 Each hazard has a dial. Turning it changes what a bad index reads, or what a wrapped integer is. If
-the function's value does not respond, the function masks it out.
+the function's value does not respond, the function masks it out. Turning it backwards clears the
+NaN that some lookups fill in.
 """
 
 import functools
@@ -17,6 +18,9 @@ from gdjax._problem.flow import CALLS, Place, inner_programs, scan_parts
 from gdjax._problem.ranges import SUMS, Hazard, indexed_sizes
 from gdjax._problem.traced import Traced
 from gdjax._types import Leaves, PyTree
+
+# UNKNOWN: the value is not finite for some other reason.
+HARMLESS, UNKNOWN, MATTERS = range(3)
 
 
 class Incident(NamedTuple):
@@ -48,15 +52,22 @@ def rehearse(
     incidents = [seen.get(number, Incident(False, 0, 0)) for number in range(len(hazards))]
     occurs = chosen & jnp.array([incident.occurs for incident in incidents])
 
-    def responds() -> jax.Array:
-        # One loop computes both, so that equal values are equal to the last bit.
-        usual, changed = jax.lax.map(lambda dials: run(dials)[0], jnp.stack([off, off + occurs]))
-        differs = ~jnp.array_equal(usual, changed, equal_nan=True)
-        if slopes:
-            differs |= (jnp.abs(jax.grad(lambda dials: run(dials)[0])(off)) > 0).any(where=occurs)
-        return differs
+    def judge() -> jax.Array:
+        def value(dials: jax.Array) -> jax.Array:
+            return run(dials)[0]
 
-    return incidents, jax.lax.cond(occurs.any(), responds, lambda: False)
+        # One loop computes both, so that equal values are equal to the last bit.
+        usual, changed = jax.lax.map(value, jnp.stack([off, off + occurs]))
+        responds = usual != changed
+        if slopes:
+            responds |= (jnp.abs(jax.grad(value)(off)) > 0).any(where=occurs)
+        return jax.lax.cond(
+            jnp.isfinite(usual),
+            lambda: jnp.where(responds, MATTERS, HARMLESS),
+            lambda: jnp.where(jnp.isfinite(value(off - occurs)), MATTERS, UNKNOWN),
+        )
+
+    return incidents, jax.lax.cond(occurs.any(), judge, lambda: jnp.asarray(HARMLESS))
 
 
 class _Run:
@@ -136,7 +147,10 @@ def _bind(eqn: Any, *operands: Any, **changes: Any) -> Leaves:
 def _turn(dial: jax.Array, usual: jax.Array, changed: jax.Array) -> jax.Array:
     if not jnp.issubdtype(usual.dtype, jnp.inexact):
         return jnp.where(dial > 0, changed, usual)
-    return usual + dial.astype(usual.dtype) * jnp.nan_to_num(changed - usual)
+    turned = usual + jnp.where(dial < 0, 0, dial).astype(usual.dtype) * jnp.nan_to_num(
+        changed - usual
+    )
+    return jnp.where((dial < 0) & jnp.isnan(usual), 1, turned)
 
 
 def _first(is_bad: Any, values: Any, sizes: Any) -> Incident:
@@ -172,7 +186,6 @@ def _watch_lookup(hazard: Hazard, eqn: Any, table: jax.Array, *indices: jax.Arra
 
     # A last row of zeros is there for -1 to read.
     is_bad = spread(misses) | (spread(is_wrapped) & (read != 0))
-    read = jnp.where(is_bad & jnp.isnan(read), 0, read).astype(read.dtype)
     other = jnp.where(read == 0, 1, read / 2 if jnp.issubdtype(read.dtype, jnp.inexact) else 0)
     return read, jnp.where(is_bad, other.astype(read.dtype), read), incident
 
@@ -196,7 +209,8 @@ def _watch_overflow(hazard: Hazard, eqn: Any, *operands: jax.Array) -> Any:
     (result,) = _bind(eqn, *operands)
     floats = [x.astype(float) for x in operands]
     dtypes = {name: floats[0].dtype for name, x in eqn.params.items() if isinstance(x, np.dtype)}
-    (exact,) = _bind(eqn, *floats, **dtypes)
+    is_shift = eqn.primitive.name == "shift_left"
+    exact = floats[0] * 2 ** floats[1] if is_shift else _bind(eqn, *floats, **dtypes)[0]
     if jnp.issubdtype(operands[0].dtype, jnp.inexact):
         fits = jnp.iinfo(result.dtype)
         is_bad = ~((exact > fits.min - 1.0) & (exact < fits.max + 1.0))

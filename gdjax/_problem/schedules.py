@@ -18,14 +18,20 @@ _ROUNDING = 1e-6
 
 class Schedule(NamedTuple):
     function: Function
-    period: Any  # the steps of a run for each of the schedule's own
+    period: Any  # the most steps of a run for each of the schedule's own
+    any_sign: bool = False  # whether it may be negative throughout, as for scale_by_schedule
 
     def __call__(self, step: jax.Array) -> jax.Array:
-        return jnp.min(jnp.asarray(self.function(step // self.period), jnp.float32))
+        rate = jnp.asarray(self.function(step // self.period), jnp.float32)
+        if self.any_sign:
+            rate = jnp.where(
+                self.function(jnp.int32(0)) + self.function(jnp.int32(1)) < 0, -rate, rate
+            )
+        return rate.min()
 
 
 def schedules_in(optimizer: Any, learning_rate: Any) -> list[Schedule]:
-    """optax keeps a schedule only in closures, so this looks through them for its name."""
+    """optax keeps a schedule only in closures, so this looks through them for its names."""
     found = list(_search(optimizer.update, 1, set()))
     return found or ([Schedule(learning_rate, 1)] if _is_schedule(learning_rate) else [])
 
@@ -40,12 +46,15 @@ def _search(node: Any, period: Any, seen: set[int]) -> Iterator[Schedule]:
     seen.add(id(node))
     held = _contents(node)
     period *= held.get("sync_period", 1)  # of optax.contrib.sam
-    if "_every_k_schedule" in held:  # of optax.MultiSteps
-        period *= held["_every_k_schedule"](jnp.int32(0))
+    if "_every_k_schedule" in held:  # of optax.MultiSteps, where it may grow
+        period *= jax.vmap(held["_every_k_schedule"])(2 ** jnp.arange(24) - 1).max()
     rate: Any = held.get("learning_rate")
     rate = getattr(rate, "schedule_fn", rate)  # optax.inject_hyperparams wraps it
     if _is_schedule(rate):
-        yield Schedule(rate, period)
+        first = int("weight_lr_power" in held)  # optax.contrib.schedule_free counts from 1
+        yield Schedule(lambda count: rate(jnp.maximum(count, first)), period)
+    elif (scale := held.get("step_size_fn")) and "learning_rate" not in _contents(scale):
+        yield Schedule(scale, period, any_sign=True)
     for value in held.values():
         yield from _search(value, period, seen)
 

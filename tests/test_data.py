@@ -267,6 +267,7 @@ MEANT = {
     "cosines": lambda a, y: cosines(jnp.stack([a, y], 1), jnp.stack([y, y**2], 1)),
     "row and column biases": lambda a, y: a[:, None] + 2 * y - jnp.outer(y, y),
     "kernel": lambda a, y: jnp.exp(-((a[:, None] - 2 * y) ** 2)) + jnp.eye(len(y)),
+    "parts of the batch": lambda a, y: a[1:, None] - a[:-1],
     "row scaling": lambda a, y: jax.nn.softmax(a[:, None] * y[None]) * a[:, None] + y,
 }
 

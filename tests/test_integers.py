@@ -216,6 +216,7 @@ def mean_of(compute, data):
         (lambda x: x[:, 0] * x[:, 1] // 1000, LARGE, "int32"),
         (lambda x: x[:, :1] ** 2, LARGE, "power 2"),
         (lambda x: (x[:, 0] << 8) + x[:, 1], PIXELS, "shift.*uint8"),
+        (lambda x: 2**x / 1e9 + 5, np.array([3, 36]), "int32"),
         (lambda x: 10**x, np.array([3, 12]), "int32"),
         (lambda x: jnp.arange(2000) ** 3, LARGE, "power 3"),
         (lambda x: x.prod(axis=1), LARGE, "int32"),

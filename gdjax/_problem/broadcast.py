@@ -49,7 +49,7 @@ def refuse_accidental_broadcast(
         pairings: set[_Pairing] = set()
         if n != rows and n in _captured_rows(traced):
             pairings = _find(traced, n, is_batch=False)
-        elif rows and n <= rows and (found := _find(traced, n, is_batch=True)):
+        elif rows and n <= rows and (found := _find(traced, n, is_batch=n == rows)):
             pairings = _that_follow_the_rows(found, n, rows, retrace)
         if pairings:
             place, axes = min(pairings)
@@ -81,7 +81,7 @@ def _that_follow_the_rows(
         other = retrace(rows + 1)
     except (TypeError, ValueError):  # The function is tied to this row count.
         return pairings if n == rows > 1 else set()
-    return pairings & _find(other, n + 1, is_batch=True)
+    return pairings & _find(other, n + 1, is_batch=n == rows)
 
 
 def _find(traced: Traced, n: int, *, is_batch: bool) -> set[_Pairing]:
@@ -157,7 +157,7 @@ class _Search(Flow[_Value]):
             return False
         predicts, is_predicted = _predicts(column, other), _predicts(other, column)
         if len(other.shape) == 1:
-            # Captured rows cannot be changed to see whether the sizes only match by chance.
+            # Outside a whole batch, an axis that the code added is more likely to be meant.
             return (
                 self.is_batch
                 or not column.expanded

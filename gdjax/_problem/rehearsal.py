@@ -211,13 +211,13 @@ def _watch_overflow(hazard: Hazard, eqn: Any, *operands: jax.Array) -> Any:
     dtypes = {name: floats[0].dtype for name, x in eqn.params.items() if isinstance(x, np.dtype)}
     is_shift = eqn.primitive.name == "shift_left"
     exact = floats[0] * 2 ** floats[1] if is_shift else _bind(eqn, *floats, **dtypes)[0]
+    fits = jnp.iinfo(result.dtype)
     if jnp.issubdtype(operands[0].dtype, jnp.inexact):
-        fits = jnp.iinfo(result.dtype)
         is_bad = ~((exact > fits.min - 1.0) & (exact < fits.max + 1.0))
     else:  # Floats round, but wrapping moves a number much further.
         is_bad = jnp.abs(exact - result) >= 2.0 ** (8 * result.itemsize - 1)
     given = exact if eqn.primitive.name in SUMS else max(operands, key=jnp.size)
-    changed = jnp.where(is_bad, jnp.where(result == 0, 1, 0).astype(result.dtype), result)
+    changed = jnp.where(is_bad, result ^ np.array(fits.max // 3, result.dtype), result)
     return result, changed, _first(is_bad, given, 0)
 
 

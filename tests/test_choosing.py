@@ -109,6 +109,15 @@ def test_auto_waits_for_an_optimizer_that_gathers_gradients(period):
     assert run.loss == pytest.approx(fit(learning_rate=0.5, **options).loss, rel=1e-3)
 
 
+def test_auto_waits_for_any_optimizer_that_starts_late():
+    def make(rate):
+        return optax.chain(optax.apply_every(32), optax.sgd(rate))
+
+    options = {"batch_size": None, "steps": 1280}
+    run = fit(optimizer=make, learning_rate="auto", **options)
+    assert run.loss == pytest.approx(fit(learning_rate=0.5, **options).loss, rel=1e-3)
+
+
 def test_trials_too_large_to_keep_take_turns_and_choose_alike(monkeypatch, x64):
     options = {"learning_rate": "auto", "optimizer": optax.adam, "epochs": 30, "trajectory": True}
     expected, sizes, begin = fit(**options), [], job.Job.__init__

@@ -268,6 +268,33 @@ def test_the_cache_keeps_no_function_or_data():
     assert [reference() for reference in references] == [None, None]
 
 
+def classifier_loss(w, X, labels):
+    return optax.losses.softmax_cross_entropy_with_integer_labels(X @ w, labels).mean()
+
+
+@pytest.mark.parametrize("rate", [0.1, "auto"])
+def test_a_call_frees_its_copy_of_the_data_at_once(rate):
+    def copies():
+        return sum(array.shape == (59, 3) for array in jax.live_arrays())
+
+    data = regression(59)[0], np.arange(59) % 2
+    fit(data, classifier_loss, np.zeros((3, 2)), learning_rate=rate)
+    gc.collect()
+    gc.disable()  # Memory that waits for the collector makes the next call fetch fresh pages.
+    try:
+        during = []
+        fit(
+            data,
+            classifier_loss,
+            np.zeros((3, 2)),
+            learning_rate=rate,
+            callback=lambda _: during.append(copies()),
+        )
+        assert during[0] > copies() == 0
+    finally:
+        gc.enable()
+
+
 def test_fresh_lambdas_leave_nothing_behind(traces):
     one = np.ones(())  # A loss that reads an array is traced at every call.
 

@@ -77,16 +77,6 @@ def solve(problems: Sequence[Problem], pauses: Pauses, earlier: Earlier | None =
                 job.narrow()
         run_to(1.0)
 
-    def finish(error: BaseException | None) -> Finished:
-        try:
-            if checkpoint and not isinstance(error, SaveError):
-                checkpoint.save(jobs)
-            return Finished([conclude(job) for job in jobs], error)
-        except SaveError as failure:
-            return finish(failure)
-        except Exception as failure:  # Scoring can fail as training did, and the steps still count.
-            return Finished([conclude(job, can_score=False) for job in jobs], error or failure)
-
     with (
         checkpoint.locked() if checkpoint else contextlib.nullcontext(),
         Workers(problems) as workers,
@@ -98,17 +88,34 @@ def solve(problems: Sequence[Problem], pauses: Pauses, earlier: Earlier | None =
             try:
                 train()
             except Exception as error:  # Such as a callback's, or a file's.
-                return finish(error)
+                return _finish(jobs, checkpoint, error)
             for job in jobs:
                 explain.refuse_bad_gradient(job)
-            return finish(None)
+            return _finish(jobs, checkpoint, None)
         except KeyboardInterrupt:
             jobs += [start(number, search=False) for number in range(len(jobs), len(problems))]
-            return finish(Interrupted("Interrupted by Ctrl-C; .result holds the work so far."))
+            return _finish(
+                jobs,
+                checkpoint,
+                Interrupted("Interrupted by Ctrl-C; .result holds the work so far."),
+            )
         except SaveError as error:
-            return finish(error)
+            return _finish(jobs, checkpoint, error)
         finally:
             progress.close(jobs)
+
+
+def _finish(
+    jobs: Sequence[Job], checkpoint: Checkpoint | None, error: BaseException | None
+) -> Finished:
+    try:
+        if checkpoint and not isinstance(error, SaveError):
+            checkpoint.save(jobs)
+        return Finished([conclude(job) for job in jobs], error)
+    except SaveError as failure:
+        return _finish(jobs, None, failure)
+    except Exception as failure:  # Scoring can fail as training did, and the steps still count.
+        return Finished([conclude(job, can_score=False) for job in jobs], error or failure)
 
 
 def _step_at(share: float, job: Job) -> int:

@@ -42,7 +42,8 @@ def with_chosen_rates(
     decades, period = np.tile(_DECADES, (len(runs), 1)), 1
     while True:
         probe = trials(decades, _FIRST_PROBE_UPDATES * period)
-        if period >= min(problem.steps, _LONGEST_PERIOD) or probe.have_moved(period):
+        wait = period if model.optimizer.traits.updates_in_cycles else _FIRST_PROBE_UPDATES * period
+        if period >= _LONGEST_PERIOD or wait >= problem.steps or probe.have_moved(wait):
             break
         period *= 2
     leader = probe.leaders(_standings)

@@ -114,12 +114,12 @@ def test_projection_is_refused_with_lbfgs_alone():
         optax.lbfgs(),
     ],
 )
-def test_complex_line_searches_follow_the_real_problem(optimizer, x64):
+@pytest.mark.parametrize("quartic", [0, 1])
+def test_complex_line_searches_follow_the_real_problem(optimizer, quartic, x64):
+    # With no quartic, a whole step lands at the same loss, and only the right slope rejects it.
     def loss(z):
-        return (
-            jnp.sum(jnp.array([1, 7]) * jnp.abs(z - jnp.array([1 + 2j, -3j])) ** 2)
-            + jnp.abs(z[0]) ** 4
-        )
+        distances = z - jnp.array([2j, 1 - 3j])
+        return jnp.vdot(distances, distances).real + quartic * jnp.vdot(z[0], z[0]).real ** 2
 
     options = {"optimizer": optimizer, "steps": 6, "trajectory": True}
     run = gd.minimize(loss, np.zeros(2, complex), **options)

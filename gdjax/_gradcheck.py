@@ -1,6 +1,7 @@
 """`check_grad`: compares `jax.grad` with a hand-derived gradient, or with finite differences."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from gdjax._problem.options import function
 from gdjax._table import Printable, Table
 from gdjax._types import Function, PyTree
 
-# A larger leaf is checked along this many random directions, which cover every entry between them.
+# A larger leaf is checked along about this many random directions, which cover all its entries.
 _PROBES_PER_LEAF = 32
 _LOOSEST = 0.02  # the relative error allowed to 16-bit gradients
 _NOTHING = 1e-13  # relative to the largest entry, in float64
@@ -177,7 +178,7 @@ def _differences(landscape: Landscape, point: np.ndarray) -> tuple[_Comparison, 
         firsts = np.array([entries[0] for entries in groups])
         return _Comparison(firsts, automatic, slope, noise, tolerance), bend
 
-    groups = [group for entries in landscape.leaf_ranges for group in _cut(np.array(entries))]
+    groups = [group for leaf in landscape.leaf_ranges for group in _of_like_size(leaf, gradient)]
     comparison, bend = compare(groups)
     worst = comparison.excess.argmax()
     kinked = bend[worst] > 0.1 * abs(comparison.automatic[worst] - comparison.other[worst])
@@ -224,6 +225,13 @@ def _report(landscape: Landscape, comparison: _Comparison, name: str) -> Gradien
                 f"which times {1 / factor:.4g} gives jax.grad."
             )
     return GradientReport(False, error, message)
+
+
+def _of_like_size(leaf: range, gradient: np.ndarray) -> Iterator[np.ndarray]:
+    """Groups of a leaf's entries. A large slope would hide a mistake in a small one beside it."""
+    for group in _cut(leaf.start + np.argsort(np.abs(gradient[leaf]), kind="stable")):
+        decades = np.floor(np.log10(np.abs(gradient[group])))
+        yield from np.split(group, np.flatnonzero(decades[1:] != decades[:-1]) + 1)
 
 
 def _cut(entries: np.ndarray) -> list[np.ndarray]:

@@ -213,6 +213,20 @@ ACCIDENTS = {
         lambda p, X, y: ((predict(p, X) - y).T @ jnp.eye(len(y)) @ (predict(p, X) - y)).mean(),
         y[:, None],
     ),
+    "an ensemble": (
+        lambda p, X, y: jax.vmap(lambda s: squares(p, s * X, y))(jnp.arange(3.0)).mean(),
+        y[:, None],
+    ),
+    "an ensemble of columns": (
+        lambda p, X, y: jax.vmap(lambda w: jnp.tanh(X @ w) - y)(
+            jnp.stack([p["w"][:, None]] * 2)
+        ).mean(),
+        y,
+    ),
+    "stacked columns": (
+        lambda p, X, y: jnp.mean((X @ jnp.stack([p["w"][:, None]] * 3) - y) ** 2),
+        y,
+    ),
     "sliced": (lambda p, X, y: jnp.mean((predict(p, X) - X[:, -1:]) ** 2), y),
 }
 
@@ -273,11 +287,18 @@ MEANT = {
 
 
 @pytest.mark.parametrize("pairs", MEANT.values(), ids=MEANT)
-def test_meant_pairs_run(pairs):
+@pytest.mark.parametrize("stacked", [None, (0, None), (None, 0), (0, 0)])
+def test_meant_pairs_run(pairs, stacked):
     data, start = (X[:8], y[:8]), {"w": np.ones(3), "b": 0.0}
 
     def loss(params, X, y):
-        return jnp.mean(pairs(predict(params, X), y) ** 2)
+        both = predict(params, X), y
+        if not stacked:
+            return jnp.mean(pairs(*both) ** 2)
+        stacks = (
+            x if axis is None else jnp.stack([x, -x]) for x, axis in zip(both, stacked, strict=True)
+        )
+        return jnp.mean(jax.vmap(pairs, stacked)(*stacks) ** 2)
 
     run = fit(data, loss, start, steps=0)
     assert run.loss == pytest.approx(float(loss(start, *map(jnp.asarray, data))), rel=1e-5)

@@ -97,6 +97,20 @@ def test_one_wrong_entry_among_thousands_is_found():
     assert "params[57, 31]" in report.message
 
 
+@pytest.mark.parametrize("features", [100, 1000])
+@pytest.mark.parametrize("factor", [1, 1.03, -1, 0])
+def test_a_small_entry_is_not_hidden_by_large_ones_in_its_array(features, factor):
+    identity = jax.custom_vjp(lambda w: w)
+    identity.defvjp(lambda w: (w, None), lambda _, g: (g.at[-1].multiply(factor),))
+    X, y = regression(50, features)
+    data = np.column_stack([1e5 * X, np.ones(50)]), y
+    report = gd.check_grad(
+        lambda w, X, y: jnp.mean((X @ identity(w) - y) ** 2), np.full(features + 1, 1e-5), data
+    )
+    assert bool(report) == (factor == 1)
+    assert report or f"params[{features}]" in report.message
+
+
 def test_complex_and_float32_losses():
     def loss(z):
         return jnp.abs(z - 2j) ** 2

@@ -45,7 +45,7 @@ def refuse_accidental_broadcast(
     name: str, traced: Traced, rows: int | None, retrace: Callable[[int], Traced]
 ) -> None:
     """`rows` is the batch's row count, or None for a function that takes no data."""
-    for n in _square_sizes(traced):
+    for n in _square_sizes(traced, rows):
         pairings: set[_Pairing] = set()
         if n != rows and n in _captured_rows(traced):
             pairings = _find(traced, n, is_batch=False)
@@ -62,9 +62,13 @@ def refuse_accidental_broadcast(
             )
 
 
-def _square_sizes(traced: Traced) -> set[int]:
+def _square_sizes(traced: Traced, rows: int | None) -> set[int]:
     shapes = {_shape(v) for eqn in equations(traced.jaxpr) for v in eqn.outvars}
-    return {shape[0] for shape in shapes if len(shape) == 2 and shape[0] == shape[1]}
+    return {
+        shape[-1]
+        for shape in shapes
+        if shape[-2:] == (rows, rows) or (len(shape) == 2 and shape[0] == shape[1])
+    }
 
 
 def _captured_rows(traced: Traced) -> Iterator[int]:
@@ -117,7 +121,7 @@ class _Search(Flow[_Value]):
         result = _Value(shape, any(x.from_params for x in values), from_data)
         if name in _RESHAPES:
             result = result._replace(reshaped=(eqn, values[0]))
-        elif shape in ((self.n, 1), (1, self.n)):
+        elif self._each(shape) in ((self.n, 1), (1, self.n)):
             alike = [_as_passed(x, eqn) for x in values if x.shape == shape]
             result = result._replace(
                 is_turned=any(x.expanded or x.transposed for x in alike),
@@ -133,9 +137,10 @@ class _Search(Flow[_Value]):
         spreads = name == "broadcast_in_dim" or (values and all(map(self._fits_square, values)))
         is_matrix = name == "dot_general" or not spreads or meets_matrix
         if not is_matrix and name not in _RESHAPES:
+            passed = (_for_one_model(_as_passed(x, eqn), x.shape) for x in values)
             crossing = [
                 (column, other)
-                for column, other in itertools.permutations((_as_passed(x, eqn) for x in values), 2)
+                for column, other in itertools.permutations(passed, 2)
                 if column.shape == (self.n, 1) and other.shape in ((self.n,), (1, self.n))
             ]
             accidents = (
@@ -171,10 +176,15 @@ class _Search(Flow[_Value]):
         return is_predicted and not (is_turned and (column.expanded or column.source.is_captured))
 
     def _is_square(self, shape: tuple[int, ...]) -> bool:
-        return shape == (self.n, self.n)
+        return self._each(shape) == (self.n, self.n)
+
+    def _each(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A batch may go through several models at once, whose axes come first."""
+        return shape[-2:] if self.is_batch else shape
 
     def _fits_square(self, value: _Value) -> bool:
-        return len(value.shape) in (0, 2) and set(value.shape) <= {1, self.n}
+        shape = self._each(value.shape)
+        return len(shape) in (0, 2) and set(shape) <= {1, self.n}
 
 
 def _shape(atom: Any) -> tuple[int, ...]:
@@ -201,6 +211,13 @@ def _as_passed(value: _Value, user: core.JaxprEqn) -> _Operand:
     return _Operand(
         shape, value, expanded or (value.is_turned and value.shape == shape), transposed
     )
+
+
+def _for_one_model(operand: _Operand, aligned: tuple[int, ...]) -> _Operand:
+    """Drop the axes of a stack of models, which are first once the operands are `aligned`."""
+    if len(aligned) <= 2:
+        return operand
+    return operand._replace(shape=aligned[-2:] if 1 in operand.shape else (max(aligned[-2:]),))
 
 
 def _call_site(eqn: core.JaxprEqn) -> Hashable:

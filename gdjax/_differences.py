@@ -20,6 +20,7 @@ class Estimate(NamedTuple):
 def estimate_slope(
     value_at: Callable[[np.ndarray], float],
     point: np.ndarray,
+    value: float,
     direction: np.ndarray,
     expected: float,
     precision: float,
@@ -29,7 +30,7 @@ def estimate_slope(
     the stairs that a solver's tolerance leaves. Neither gives the `expected` slope by chance, so
     of the slopes that hold steady over several steps, the one closest to it counts.
     """
-    value, size = value_at(point), np.abs(point[direction != 0]).max()
+    size = np.abs(point[direction != 0]).max()
     slopes: list[float] = []
     bulges: list[float] = []
     estimates, smooth = [Estimate(np.nan, np.inf, 0.0)], []

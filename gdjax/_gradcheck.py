@@ -112,7 +112,8 @@ def _by_hand(landscape: Landscape, gradient: np.ndarray, against: Function) -> _
     units = [float(jnp.finfo(x.dtype).eps) for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact)]
     precision = max([landscape.precision, *units])
     by_hand = landscape.flatten([leaf.conj() for leaf in leaves])
-    noise, tolerance = _rounding(landscape, landscape.point, precision), _tolerance(precision)
+    noise = _rounding(landscape, landscape.point, gradient, precision)
+    tolerance = _tolerance(precision)
     comparison = _Comparison(np.arange(len(noise)), gradient, by_hand, noise, tolerance)
     excess, largest = comparison.excess, np.abs(gradient).max()
     for entry in np.argsort(-excess)[: np.sum(excess > 1)]:
@@ -125,13 +126,13 @@ def _by_hand(landscape: Landscape, gradient: np.ndarray, against: Function) -> _
     return comparison
 
 
-def _rounding(landscape: Landscape, point: np.ndarray, precision: float) -> np.ndarray:
+def _rounding(
+    landscape: Landscape, point: np.ndarray, gradient: np.ndarray, precision: float
+) -> np.ndarray:
     """What rounding the parameters does to each entry of the gradient. At a minimum it is all."""
     nudges = min(8 * precision, _LOOSEST / 4) * point * _signs(4 * len(point)).reshape(4, -1)
-    gradients = [landscape.gradient(point + nudge) for nudge in nudges]
-    return np.nan_to_num(
-        np.ptp(gradients, axis=0) + np.abs(gradients[0] - landscape.gradient(point))
-    )
+    nudged = [landscape.gradient(point + nudge) for nudge in nudges]
+    return np.nan_to_num(np.ptp(nudged, axis=0) + np.abs(nudged[0] - gradient))
 
 
 def _size_nearby(landscape: Landscape, entry: int) -> float:
@@ -164,13 +165,15 @@ def _differences(landscape: Landscape, point: np.ndarray) -> tuple[_Comparison, 
     """Also says whether the worst difference comes with a kink."""
     gradient, precision = landscape.gradient(point), landscape.precision
     signs, tolerance = _signs(len(point)), _tolerance(precision)
-    rounding = _rounding(landscape, point, precision)
+    value, rounding = landscape.value(point), _rounding(landscape, point, gradient, precision)
 
     def probe(entries: np.ndarray) -> tuple[float, float, float, float]:
         direction = np.zeros_like(point)
         direction[entries] = signs[entries] if len(entries) > 1 else 1
         automatic = gradient @ direction
-        found = estimate_slope(landscape.value, point, direction, automatic, precision, tolerance)
+        found = estimate_slope(
+            landscape.value, point, value, direction, automatic, precision, tolerance
+        )
         return automatic, found.slope, found.error + rounding @ np.abs(direction), found.bend
 
     def compare(groups: list[np.ndarray]) -> tuple[_Comparison, np.ndarray]:

@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import gdjax as gd
@@ -33,6 +34,10 @@ def regression(rows=50, features=3, seed=0):
 
 DATA, HELD_OUT = regression(), regression(20, seed=1)
 START = {"w": np.zeros(3), "b": 0.0}
+
+
+def network_loss(layers, X, y):
+    return jnp.mean((gd.models.mlp(layers, X) - y) ** 2)
 
 
 def fit(data=DATA, loss=linear_loss, params=START, **options):

@@ -232,9 +232,12 @@ ACCIDENTS = {
 
 
 @each_verb
-@pytest.mark.parametrize(("loss", "target"), ACCIDENTS.values(), ids=ACCIDENTS)
-def test_accidental_broadcast_is_refused(call, loss, target):
-    with pytest.raises(ValueError, match=r"\((8|50), 1\).*\((8,|50,|1, 8|1, 50)\).*b\[None, :\]"):
+@pytest.mark.parametrize("name", ACCIDENTS)
+def test_accidental_broadcast_is_refused(call, name):
+    loss, target = ACCIDENTS[name]
+    is_row = name in ("row of predictions", "reshaped row", "transposed row")
+    partner = r"\(1, (8|50)\)" if is_row else r"\((8|50),\)"
+    with pytest.raises(ValueError, match=rf"\((8|50), 1\).*{partner}.*b\[None, :\]"):
         call(loss, (X, target))
 
 

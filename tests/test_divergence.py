@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import DATA, linear_loss, regression
+from support import DATA, linear_loss, network_loss, regression
 
 import gdjax as gd
 
@@ -107,19 +107,18 @@ def test_weight_decay_may_lift_a_warm_start(rate):
 
 @pytest.mark.parametrize(("optimizer", "top"), [(optax.sgd, 0.1), (optax.adam, 0.05)])
 def test_a_network_that_ends_on_a_spike_has_not_diverged(optimizer, top):
-    def loss(layers, X, y):
-        return jnp.mean((gd.models.mlp(layers, X) - y) ** 2)
-
     start, grid = (
         gd.models.init_mlp(jax.random.key(0), [4, 32, 1]),
         {"learning_rate": np.linspace(top / 3, top, 8)},
     )
     options = {"grid": grid, "optimizer": optimizer}
-    longest = gd.sweep(loss, start, (X, y), steps=2000, **options)
+    longest = gd.sweep(network_loss, start, (X, y), steps=2000, **options)
     for run in longest:
         losses = run.history["loss"]
         spike = int((losses / np.minimum.accumulate(losses)).argmax())
-        assert set(gd.sweep(loss, start, (X, y), steps=spike, **options).status) == {"completed"}
+        assert set(gd.sweep(network_loss, start, (X, y), steps=spike, **options).status) == {
+            "completed"
+        }
     assert (
         max((x.history["loss"] / np.minimum.accumulate(x.history["loss"])).max() for x in longest)
         > 2

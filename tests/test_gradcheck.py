@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import DATA, linear_loss, regression
+from support import DATA, linear_loss, network_loss, regression
 
 import gdjax as gd
 
@@ -73,10 +73,6 @@ def test_wrong_gradients_fail_at_any_scale(words, scale):
 def test_passes_at_the_minimum(against):
     *w, b = np.linalg.lstsq(np.column_stack([DATA[0], np.ones(50)]), DATA[1])[0]
     assert gd.check_grad(linear_loss, {"w": np.array(w), "b": b}, DATA, against=against)
-
-
-def network_loss(params, X, y):
-    return jnp.mean((gd.models.mlp(params, X) - y) ** 2)
 
 
 def test_relu_network_passes_even_on_a_kink():

@@ -6,17 +6,23 @@ import numpy as np
 import optax
 import pytest
 from optax import contrib
-from support import DATA, START, assert_close, assert_same_run, fit, linear_loss, row_orders, sweep
+from support import (
+    DATA,
+    START,
+    assert_close,
+    assert_same_run,
+    fit,
+    linear_loss,
+    network_loss,
+    row_orders,
+    sweep,
+)
 
 import gdjax as gd
 from gdjax.sklearn import GDRegressor
 
 X, y = DATA
 NETWORK = gd.models.init_mlp(jax.random.key(0), [3, 8, 1])
-
-
-def network_loss(layers, X, y):
-    return jnp.mean((gd.models.mlp(layers, X) - y) ** 2)
 
 
 @pytest.mark.parametrize("optimizer", [optax.adamw, contrib.schedule_free_adamw])

@@ -122,7 +122,7 @@ def _lowest_entry(losses: np.ndarray) -> np.ndarray:
 def _keep_growing(job: Job, trial: _Trial, epochs: int) -> list[int]:
     """The runs whose copies reach their goal. A copy is dropped once it falls behind that pace."""
     model, per_epoch = job.problem.model, job.problem.model.plan.steps_per_epoch
-    copies, shown = take(job.state[1:], trial.runs)
+    _, copies, shown = job.state.take(trial.runs)
     never = np.full(len(trial.runs), NEVER, np.int32)
     copies = copies._replace(
         settings=copies.settings._replace(gtol=np.zeros_like(copies.settings.gtol), patience=never),

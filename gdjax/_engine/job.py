@@ -51,8 +51,7 @@ class _Tile(NamedTuple):
     def only(self, lane: int) -> "_Tile":
         """Filled with copies of one run."""
         lanes = np.full(len(self.members), lane)
-        now, before = (Snapshot(x.step, *take(x[1:], lanes)) for x in (self.now, self.before))
-        return _Tile(self.members[lanes], now, before)
+        return _Tile(self.members[lanes], self.now.take(lanes), self.before.take(lanes))
 
 
 class Job:
@@ -183,7 +182,7 @@ class Job:
         per_epoch = self.problem.model.plan.steps_per_epoch
 
         def advance(lanes: np.ndarray) -> PyTree:
-            now = Snapshot(state.step, *take(state[1:], lanes))
+            now = state.take(lanes)
             try:
                 while (start := now.step) < stop:
                     self._workers.check_cancelled()
@@ -234,7 +233,7 @@ class Job:
         groups = self._runner.split(self.alive)
         if len(groups) != len(self._tiles):
             state = self.state
-            snapshots = (Snapshot(self.step, *take(state[1:], members)) for members in groups)
+            snapshots = (state.take(members) for members in groups)
             self._tiles = [_Tile(m, now, now) for m, now in zip(groups, snapshots, strict=True)]
 
     def _advance(self, stop: int, tile: _Tile) -> list[_Tile]:

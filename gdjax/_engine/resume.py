@@ -24,7 +24,7 @@ class Earlier(NamedTuple):
     def of_run(self, run: int, steps: int) -> "Earlier":
         """One run alone, free to go on if it was pruned."""
         column = slice(run, run + 1)
-        runs, shown = take(self.saved.state[1:], column)
+        _, runs, shown = self.saved.state.take(column)
         history = take(self.saved.history, (slice(steps // self.steps_per_epoch + 1), column))
         trajectory = take(self.saved.trajectory, (slice(steps + 1), column))
         state = Snapshot(steps, _released(runs, Stop.PRUNED), shown)
@@ -36,6 +36,7 @@ class Earlier(NamedTuple):
 def describe(problem: Problem) -> dict[str, Any]:
     """What a problem must share with saved work, as plain JSON values."""
     model, options = problem.model, problem.options
+    no_runs = problem.layout.as_given([leaf[:0] for leaf in problem.starts])
     return {
         "the number of rows": model.plan.rows,
         "the number of validation rows": model.validation and model.validation.rows,
@@ -46,9 +47,7 @@ def describe(problem: Problem) -> dict[str, Any]:
         "trajectory": options.trajectory,
         "metrics": list(options.metrics),
         "whether there is a project function": options.project is not None,
-        "the shape of params": [
-            f"{x.dtype}{list(x.shape[1:])}" for x in problem.layout.as_given(problem.starts)
-        ],
+        "the shape of params": [f"{x.dtype}{list(x.shape[1:])}" for x in no_runs],
         "the optimizer's state": list(model.optimizer.traits.state_kinds),
     }
 

@@ -31,6 +31,9 @@ class Snapshot(NamedTuple):
     def params(self) -> Leaves:
         return self.shown or self.runs.params
 
+    def take(self, runs: Any) -> "Snapshot":
+        return Snapshot(self.step, *take((self.runs, self.shown), runs))
+
 
 def to_host(tree: PyTree) -> PyTree:
     return jax.tree.map(np.asarray, tree)

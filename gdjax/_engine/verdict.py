@@ -20,9 +20,11 @@ def conclude(job: Job, *, can_score: bool = True) -> Outcome:
     """Without `can_score`, as when the data can no longer be read, the last scores are NaN."""
     problem, state, steps = job.problem, job.state, job.steps_done
     plan = problem.model.plan
-    unknown = jax.tree.map(lambda timeline: np.full_like(timeline[0], np.nan), job.history)
     params = state.params
-    scores = job.assess(params, job.everyone) if can_score else unknown
+    if can_score:
+        scores = job.assess(params, job.everyone)
+    else:
+        scores = jax.tree.map(lambda timeline: np.full_like(timeline[0], np.nan), job.history)
     epochs = -(-steps // plan.steps_per_epoch)
     history, end_loss = _with_partial_epochs(job, scores, epochs), scores.loss
     stop = state.runs.stop.copy()

@@ -170,9 +170,9 @@ class _Search(Flow[_Value]):
                 or (predicts and operation == "sub")
             )
         # A row is meant where the code turned a vector to make it. NumPy does that unseen.
-        if predicts:
-            return not (other.expanded or other.transposed or other.source.is_captured)
         is_turned = other.expanded or other.transposed
+        if predicts:
+            return not (is_turned or other.source.is_captured)
         return is_predicted and not (is_turned and (column.expanded or column.source.is_captured))
 
     def _is_square(self, shape: tuple[int, ...]) -> bool:

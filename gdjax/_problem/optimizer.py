@@ -16,7 +16,7 @@ from gdjax._problem.gradients import have_gradients
 from gdjax._problem.params import Layout
 from gdjax._problem.recipe import traced_once
 from gdjax._problem.schedules import Schedule, schedules_in
-from gdjax._problem.traced import Traced, float_shape, shape_of, trace
+from gdjax._problem.traced import Traced, bytes_of, float_shape, shape_of, trace
 from gdjax._types import Leaves, OptimizerLike, PyTree
 
 _NAME = "The optimizer or its schedule"
@@ -58,8 +58,7 @@ class Optimizer:
     @property
     def bytes_per_run(self) -> int:
         """Of the parameters and the state."""
-        shapes = *self.traits.param_shapes, *self.traits.state_shapes
-        return max(1, sum(x.size * x.dtype.itemsize for x in shapes))
+        return max(1, bytes_of(self.traits.param_shapes + self.traits.state_shapes))
 
     @property
     def calls_loss(self) -> bool:
@@ -212,9 +211,8 @@ class _Tracer:
             if loss is None:
                 raise _CallsLoss
             captured, *arguments = loss_inputs
-            return dataclasses.replace(loss, captured=captured)(jax.tree.leaves(point), *arguments)[
-                0
-            ]
+            present = dataclasses.replace(loss, captured=captured)
+            return present(jax.tree.leaves(point), *arguments)[0]
 
         tree, grad = self.layout.trained_only(params), self.layout.trained_only(gradient)
         state = self._unflatten(flat_state)

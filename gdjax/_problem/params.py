@@ -82,8 +82,8 @@ def in_native_order(leaf: Any) -> Any:
 
 
 def as_floats(leaf: Any) -> np.ndarray:
-    array = np.asarray(leaf.value if isinstance(leaf, _Typed) else leaf)
-    dtype = native(array.dtype) if jnp.issubdtype(native(array.dtype), jnp.inexact) else float
+    array = in_native_order(np.asarray(leaf.value if isinstance(leaf, _Typed) else leaf))
+    dtype = array.dtype if jnp.issubdtype(array.dtype, jnp.inexact) else float
     with np.errstate(over="ignore"):  # An overflow is reported as a start that is not finite.
         return array.astype(jax.dtypes.canonicalize_dtype(dtype), copy=False)
 

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ from gdjax._problem.options import Options, is_real
 from gdjax._problem.params import Layout, identity
 from gdjax._problem.protocol import is_ready
 from gdjax._problem.source import Source, conform, read
-from gdjax._problem.traced import shape_of
+from gdjax._problem.traced import bytes_of, shape_of
 from gdjax._types import Leaves
 
 MAX_STEPS = 2**31 - 2
@@ -289,14 +288,11 @@ def _refuse_wrong_keywords(optimizer: Any, keywords: Mapping[str, Any]) -> None:
 
 
 def _refuse_too_large(problems: Sequence[Problem]) -> None:
-    def size(shapes: Any) -> int:
-        return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
-
     needs = {"history": 0, "trajectory": 0, "parameters and optimizer state": 0}
     for problem in problems:
         model, runs = problem.model, len(problem.members)
         columns = 1 + (model.validation is not None) + len(model.metrics)
-        weights = runs * size(model.optimizer.param_shapes)
+        weights = runs * bytes_of(model.optimizer.param_shapes)
         needs["history"] += runs * (problem.epochs + 1) * columns * model.score_dtype.itemsize
         needs["trajectory"] += weights * (problem.steps + 1) * model.plan.keeps_trajectory
         needs["parameters and optimizer state"] += runs * model.optimizer.bytes_per_run

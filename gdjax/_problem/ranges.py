@@ -55,7 +55,7 @@ class Origin(NamedTuple):
     """An array that the function reads."""
 
     leaf: int | None  # its position in the data, or None if it was captured
-    array: Any  # with a first axis of data sets, if there are several
+    array: Any  # the rows of all data sets, if there are several
 
 
 class Hazard(NamedTuple):

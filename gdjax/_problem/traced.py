@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -120,6 +120,10 @@ def advising_on_jax(name: str) -> Iterator[None]:
 
 def shape_of(array: Any, shape: tuple[int, ...] | None = None) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape if shape is None else shape, array.dtype)
+
+
+def bytes_of(shapes: Iterable[jax.ShapeDtypeStruct]) -> int:
+    return sum(x.size * x.dtype.itemsize for x in shapes)
 
 
 def float_shape() -> jax.ShapeDtypeStruct:

@@ -99,7 +99,7 @@ def bare_loop(work: Workload):
 
     A sweep's runs are split evenly into one `vmap` for each core.
     """
-    from gdjax._problem.placement import cores
+    from gdjax._devices import cores
 
     size = work.batch_size
 

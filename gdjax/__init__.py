@@ -1,13 +1,13 @@
 """The missing loop for optax: compiled gradient descent and learning-rate sweeps."""
 
 from gdjax import models, plot
-from gdjax._diagnose import diagnose
-from gdjax._gradcheck import check_grad
+from gdjax._analysis.diagnose import diagnose
+from gdjax._analysis.gradcheck import check_grad
+from gdjax._analysis.summary import summary
 from gdjax._minimize import minimize
-from gdjax._result import DivergedError, Interrupted, Result
-from gdjax._runs import Sweep
-from gdjax._status import Status
-from gdjax._summary import summary
+from gdjax._result.result import DivergedError, Interrupted, Result
+from gdjax._result.status import Status
+from gdjax._result.sweep import Sweep
 from gdjax._sweep import sweep
 
 __all__ = [

@@ -6,16 +6,16 @@ from typing import Any
 
 import optax
 
-from gdjax._advice import advice
-from gdjax._engine.driver import Pauses, solve
-from gdjax._engine.job import Job
-from gdjax._engine.verdict import conclude
-from gdjax._problem import jax_settings
+from gdjax._analysis.advice import advice
+from gdjax._host.driver import Pauses, solve
+from gdjax._host.job import Job
+from gdjax._host.verdict import conclude
+from gdjax._problem.arguments import check_arguments, flag, function, scalar
 from gdjax._problem.grid import single_run
-from gdjax._problem.options import check_options, flag, function, scalar
 from gdjax._problem.problem import build_problems
-from gdjax._result import DivergedError, Result, with_result
-from gdjax._status import Status, Stop
+from gdjax._result.result import DivergedError, Result, with_result
+from gdjax._result.status import Status, Stop
+from gdjax._tracing import jax_settings
 from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
 
 
@@ -87,15 +87,15 @@ def minimize(
         DivergedError: The run diverged.
         Interrupted: Ctrl-C was pressed. Like `DivergedError`, it has the work so far as `.result`.
     """
-    options = check_options(locals())
+    arguments = check_arguments(locals())
     throw = flag("throw", throw)
     if callback is not None:
         function("callback", callback)
     if not isinstance(resume, Result | None):
         raise TypeError(f"resume must be a Result, but got {resume!r:.60}.")
-    grid = single_run(options)
+    grid = single_run(arguments)
     settings = {"learning_rate": grid["learning_rate"][0]}
-    (problem,) = build_problems(options, grid)
+    (problem,) = build_problems(arguments, grid)
 
     def call_back(jobs: Sequence[Job], share: float) -> None:
         (job,) = jobs
@@ -104,7 +104,7 @@ def minimize(
         if callback and is_new and scalar(callback(conclude(job).result(0, settings))) is True:
             job.retire(job.alive, Stop.CALLBACK)
 
-    per_epoch = problem.model.plan.steps_per_epoch
+    per_epoch = problem.task.plan.steps_per_epoch
     epoch_ends = (min(1, e * per_epoch / problem.steps) for e in range(1, problem.epochs + 1))
     pauses = Pauses(epoch_ends if callback else (), call_back)
     (outcome,), error = solve([problem], pauses, resume._earlier if resume else None)

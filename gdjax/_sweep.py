@@ -7,14 +7,14 @@ from typing import Any
 
 import optax
 
-from gdjax._engine import prune as pruning
-from gdjax._engine.driver import Pauses, solve
-from gdjax._problem import jax_settings
+from gdjax._host.driver import Pauses, solve
+from gdjax._problem.arguments import Arguments, check_arguments, flag
 from gdjax._problem.grid import Grid, differ_only_in_seed, expand, families
-from gdjax._problem.options import Options, check_options, flag
 from gdjax._problem.problem import build_problems
-from gdjax._result import with_result
-from gdjax._runs import Sweep
+from gdjax._result.result import with_result
+from gdjax._result.sweep import Sweep
+from gdjax._tracing import jax_settings
+from gdjax._tuning import prune as pruning
 from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
 
 # The shares of the budget at which the runs alive are repacked. Fixed, so that results repeat.
@@ -89,13 +89,13 @@ def sweep(
     Raises:
         Interrupted: Ctrl-C was pressed. Its `.result` is the sweep so far.
     """
-    options = check_options(locals())
-    runs = expand(grid, options)
-    incomparable = _why_incomparable(runs, options)
+    arguments = check_arguments(locals())
+    runs = expand(grid, arguments)
+    incomparable = _why_incomparable(runs, arguments)
     if flag("prune", prune) and incomparable:
         raise ValueError(f"prune=True needs runs that can be compared, but {incomparable}")
-    problems = build_problems(options, runs)
-    if not any(problem.model.draws_from_seed for problem in problems):
+    problems = build_problems(arguments, runs)
+    if not any(problem.task.draws_from_seed for problem in problems):
         _refuse_idle_seeds(runs)
     pauses = Pauses(_REPACKS)
     if prune:
@@ -118,12 +118,12 @@ def _refuse_idle_seeds(grid: Grid) -> None:
         )
 
 
-def _why_incomparable(grid: Grid, options: Options) -> str | None:
+def _why_incomparable(grid: Grid, arguments: Arguments) -> str | None:
     varying = [name for name, axis in grid.items() if axis.varies]
     if "data" in varying or "validation_data" in varying:
         return "the runs use different data. Compare them yourself, from .table()."
     keywords = [grid[name].title for name in varying if name.startswith("loss.")]
-    if keywords and options.validation_loss is None:
+    if keywords and arguments.validation_loss is None:
         return (
             f"{keywords[0]} changes the loss itself, so the lowest value need not be the best fit. "
             "Give validation_data and a validation_loss function, which all runs share."

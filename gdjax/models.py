@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gdjax._problem.options import whole_number
+from gdjax._problem.arguments import whole_number
 
 __all__ = ["init_linear", "init_mlp", "linear", "linear_gradient", "linear_loss", "mlp"]
 

@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gdjax import models
 from gdjax._minimize import minimize
-from gdjax._problem.options import flag, non_negative, whole_number
+from gdjax._problem.arguments import flag, non_negative, whole_number
 from gdjax._types import Function, LearningRate
 
 __all__ = ["GDClassifier", "GDRegressor"]

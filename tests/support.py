@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import gdjax as gd
-from gdjax._engine import order
+from gdjax._core import order
 
 ROOT = Path(__file__).parent.parent
 linear_loss = gd.models.linear_loss

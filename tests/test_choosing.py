@@ -7,7 +7,8 @@ import pytest
 from support import DATA, HELD_OUT, START, assert_same_run, fit, linear_loss, parabola, sweep
 
 import gdjax as gd
-from gdjax._engine import job, search
+from gdjax._host import job
+from gdjax._tuning import search
 
 RATES = {"learning_rate": np.logspace(-5, 0, 64)}
 

@@ -336,7 +336,7 @@ def test_row_and_column_biases_fit_a_square_matrix(is_captured):
 def test_nullable_columns_are_not_read_as_objects(dtype, monkeypatch):
     frame = (FRAME > 0).astype(float)
     expected = fit((frame, y))
-    monkeypatch.delattr("gdjax._problem.columns._from_objects")
+    monkeypatch.delattr("gdjax._data.columns._from_objects")
     assert_same_run(fit((frame.astype(dtype), y)), expected, 1e-6)
     with pytest.raises(ValueError, match="column 'a' holds nan in row 0"):
         fit((frame.astype(dtype).shift(), y))

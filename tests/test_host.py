@@ -18,8 +18,8 @@ from support import (
 )
 
 import gdjax as gd
-from gdjax._engine import job, sizing, tile
-from gdjax._problem import placement
+from gdjax import _devices
+from gdjax._host import job, runner, sizing
 
 RATES = {"learning_rate": [1e-3, 0.01, 0.1, 0.5, 2.5, 5, 1e5]}
 OPTIONS = {"steps": 200, "validation_data": HELD_OUT, "patience": 20, "trajectory": True}
@@ -28,9 +28,9 @@ OPTIONS = {"steps": 200, "validation_data": HELD_OUT, "patience": 20, "trajector
 @pytest.mark.parametrize("steps", [1, 5])
 @pytest.mark.parametrize("batch_size", [8, None])
 def test_chunk_length_changes_nothing(steps, batch_size, monkeypatch):
-    expected, reach = sweep(RATES, batch_size=batch_size, **OPTIONS), tile.Runner.reach
+    expected, reach = sweep(RATES, batch_size=batch_size, **OPTIONS), runner.Runner.reach
     monkeypatch.setattr(
-        tile.Runner, "reach", lambda self, step: min(step + steps, reach(self, step))
+        runner.Runner, "reach", lambda self, step: min(step + steps, reach(self, step))
     )
     for run, same in zip(sweep(RATES, batch_size=batch_size, **OPTIONS), expected, strict=True):
         assert_same_run(run, same)
@@ -39,7 +39,7 @@ def test_chunk_length_changes_nothing(steps, batch_size, monkeypatch):
 @pytest.mark.parametrize(("cores", "elements"), [(1, 2**20), (5, 2**20), (2, 1)])
 def test_threads_and_tiles_change_only_rounding(cores, elements, monkeypatch, x64):
     expected = sweep(RATES, **OPTIONS)
-    monkeypatch.setattr(placement, "cores", lambda: cores)
+    monkeypatch.setattr(_devices, "cores", lambda: cores)
     monkeypatch.setattr(sizing, "_TILE_ELEMENTS", elements)
     for run, same in zip(sweep(RATES, **OPTIONS), expected, strict=True):
         assert_same_run(run, same, 1e-8, 1e-12)
@@ -81,7 +81,7 @@ def test_calls_from_several_threads():
 @pytest.fixture
 def ctrl_c(monkeypatch):
     """Sends a real SIGINT during the third chunk."""
-    advance, calls = tile.Runner.advance, []
+    advance, calls = runner.Runner.advance, []
 
     def interrupting(*arguments):
         calls.append(None)
@@ -89,7 +89,7 @@ def ctrl_c(monkeypatch):
             os.kill(os.getpid(), signal.SIGINT)
         return advance(*arguments)
 
-    monkeypatch.setattr(tile.Runner, "advance", interrupting)
+    monkeypatch.setattr(runner.Runner, "advance", interrupting)
     monkeypatch.setattr(job, "CHUNK_SECONDS", 1e-4)
     threads = own_threads()
     yield

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from support import assert_same_run, fit, output_of, own_threads, python, regression, sweep
 
-from gdjax._engine import job
-from gdjax._problem import placement, stream
+from gdjax import _devices
+from gdjax._data import stream
+from gdjax._host import job
 
 X, y = regression(1003)
 OPTIONS = {"steps": 300, "gtol": 1e-9}
@@ -71,7 +72,7 @@ def test_batch_descent_loads_the_rows():
 
 def test_data_too_large_for_the_device_is_streamed(monkeypatch):
     expected, served, serve = fit((X, y)), [], stream.Reader.serve
-    monkeypatch.setattr(placement.Placement, "data_limit", 1000)
+    monkeypatch.setattr(_devices.Placement, "data_limit", 1000)
     monkeypatch.setattr(stream.Reader, "serve", lambda *a: served.append(1) or serve(*a))
     assert_same_training(fit((X, y)), expected)
     assert served
@@ -131,7 +132,7 @@ for size in (7, None):
     run = fit(**options | {"batch_size": size}, **spread)
     assert_same_run(run, fit(**options | {"batch_size": size}), 1e-3, 1e-6)
 
-from gdjax._engine.programs import _programs
+from gdjax._host.programs import _programs
 texts = [p.advance.as_text() for p in _programs._values.values()]
 print(len(jax.devices()), len(runs), sum("num_partitions=4" in text for text in texts))
 """

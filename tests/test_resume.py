@@ -26,8 +26,10 @@ from support import (
 )
 
 import gdjax as gd
-from gdjax._engine import checkpoint, search, tile
-from gdjax._problem import placement
+from gdjax import _devices
+from gdjax._host import runner
+from gdjax._host.checkpoint import checkpoint
+from gdjax._tuning import search
 
 
 def noisy_loss(params, X, y, key=None):
@@ -117,14 +119,14 @@ def test_the_budget_is_the_new_total():
 def test_an_interrupted_pruned_sweep_finishes_exactly(step, tmp_path, monkeypatch):
     grid = {"learning_rate": np.logspace(-4, 1, 16), "optimizer": [optax.sgd, optax.adam]}
     call = functools.partial(sweep, grid, epochs=50, prune=True)
-    expected, advance = call(), tile.Runner.advance
+    expected, advance = call(), runner.Runner.advance
 
     def interrupting(runner, snapshot, stop):
         if stop > step:
             raise KeyboardInterrupt
         return advance(runner, snapshot, stop)
 
-    monkeypatch.setattr(tile.Runner, "advance", interrupting)
+    monkeypatch.setattr(runner.Runner, "advance", interrupting)
     with pytest.raises(gd.Interrupted):
         call(checkpoint=tmp_path)
     monkeypatch.undo()
@@ -137,7 +139,8 @@ def test_kill_at_any_moment(tmp_path):
     # Saving after every short chunk, the process is nearly always killed during a save.
     code = """
 import sys, optax, support
-from gdjax._engine import checkpoint, job
+from gdjax._host import job
+from gdjax._host.checkpoint import checkpoint
 checkpoint.SAVE_SECONDS, checkpoint._WORK_PER_SAVE, job.CHUNK_SECONDS = 0, 0, 1e-3
 support.fit(optimizer=optax.adam, epochs=300_000, checkpoint=sys.argv[1])
 """
@@ -191,13 +194,13 @@ def stored_call(**options):
 
 def test_the_stored_format_1_still_opens(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests/checkpoint-format-1", tmp_path, dirs_exist_ok=True)
-    expected, advance, starts = stored_call(steps=40), tile.Runner.advance, []
+    expected, advance, starts = stored_call(steps=40), runner.Runner.advance, []
 
     def watching(runner, snapshot, stop):
         starts.append(snapshot.step)
         return advance(runner, snapshot, stop)
 
-    monkeypatch.setattr(tile.Runner, "advance", watching)
+    monkeypatch.setattr(runner.Runner, "advance", watching)
     assert_same_run(stored_call(steps=40, checkpoint=tmp_path), expected, 1e-4, 1e-6)
     assert starts[0] == 17
 
@@ -214,7 +217,7 @@ def test_resuming_after_ctrl_c_in_the_search(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(tile.Runner, "advance", interrupt)
+        patch.setattr(runner.Runner, "advance", interrupt)
         with pytest.raises(gd.Interrupted) as caught:
             fit(learning_rate="auto")
     partial = caught.value.result
@@ -229,7 +232,7 @@ def test_an_auto_checkpoint_goes_on_at_its_rate(tmp_path, monkeypatch):
     )
     rates = seeds().table()["learning_rate"]
     monkeypatch.delattr(search, "_Trials")
-    monkeypatch.setattr(placement, "cores", lambda: 1)
+    monkeypatch.setattr(_devices, "cores", lambda: 1)
     longer = fit(learning_rate="auto", epochs=90, checkpoint=tmp_path / "run")
     assert_same_run(longer, fit(learning_rate=rate, epochs=90))
     assert (seeds(epochs=9).table()["learning_rate"] == rates).all()

@@ -23,8 +23,8 @@ from support import (
 )
 
 import gdjax as gd
-from gdjax._engine import sizing
-from gdjax._engine.tile import Runner
+from gdjax._host import sizing
+from gdjax._host.runner import Runner
 
 
 def ridge(params, X, y, l2=0.0):

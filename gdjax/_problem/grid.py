@@ -10,8 +10,8 @@ import jax
 import numpy as np
 import optax
 
+from gdjax._problem.arguments import Arguments, non_negative, scalar, whole_number
 from gdjax._problem.objective import parameters_of
-from gdjax._problem.options import Options, non_negative, scalar, whole_number
 from gdjax._problem.params import identity, in_native_order
 from gdjax._problem.protocol import is_ready
 
@@ -56,11 +56,11 @@ class Axis:
 Grid = dict[str, Axis]
 
 
-def single_run(options: Options) -> Grid:
-    return _with_arguments({}, options, runs=1)
+def single_run(arguments: Arguments) -> Grid:
+    return _with_arguments({}, arguments, runs=1)
 
 
-def expand(grid: Any, options: Options) -> Grid:
+def expand(grid: Any, arguments: Arguments) -> Grid:
     if isinstance(grid, Mapping):
         axes = _product(grid)
     elif isinstance(grid, Sequence) and all(isinstance(run, Mapping) for run in grid):
@@ -75,14 +75,14 @@ def expand(grid: Any, options: Options) -> Grid:
             f"grid is empty. Give values for one or more of: {', '.join(_ARGUMENTS)}, or a keyword "
             "of the optimizer or the loss."
         )
-    spellings = _spellings(axes, options)
+    spellings = _spellings(axes, arguments)
     named: Grid = {}
     for title, axis in axes.items():
         name = _full_name(title, spellings)
         if name in named:
             raise ValueError(f"grid gives {name} twice, as {named[name].title!r} and {title!r}.")
         named[name] = axis
-    return _with_arguments(named, options, runs=len(axis.index))
+    return _with_arguments(named, arguments, runs=len(axis.index))
 
 
 def families(grid: Grid) -> np.ndarray:
@@ -166,15 +166,15 @@ def _refuse_too_many(runs: int) -> None:
         )
 
 
-def _spellings(axes: Grid, options: Options) -> dict[str, list[str]]:
+def _spellings(axes: Grid, arguments: Arguments) -> dict[str, list[str]]:
     """Each name that this grid may use, with the full names it could mean."""
-    optimizers = axes["optimizer"].values if "optimizer" in axes else [options.optimizer]
-    makers = [options.optimizer if o is Unset else o for o in optimizers]
-    data = axes["data"].values[0] if "data" in axes else options.data
+    optimizers = axes["optimizer"].values if "optimizer" in axes else [arguments.optimizer]
+    makers = [arguments.optimizer if o is Unset else o for o in optimizers]
+    data = axes["data"].values[0] if "data" in axes else arguments.data
     data_arguments = 0 if data is None else len(data) if isinstance(data, tuple) else 1
     functions = [("optimizer", maker, 1) for maker in makers if callable(maker)]
     spellings = {name: [name] for name in _ARGUMENTS}
-    for owner, function, taken in [*functions, ("loss", options.loss, 1 + data_arguments)]:
+    for owner, function, taken in [*functions, ("loss", arguments.loss, 1 + data_arguments)]:
         for position, parameter in enumerate(parameters_of(function).values()):
             by_name = parameter.kind is parameter.POSITIONAL_OR_KEYWORD and position >= taken
             if (by_name or parameter.kind is parameter.KEYWORD_ONLY) and (
@@ -199,10 +199,10 @@ def _full_name(title: str, spellings: Mapping[str, list[str]]) -> str:
     return spellings[title][0]
 
 
-def _with_arguments(axes: Grid, options: Options, runs: int) -> Grid:
+def _with_arguments(axes: Grid, arguments: Arguments, runs: int) -> Grid:
     grid = dict(axes)
     for name, default in _ARGUMENTS.items():
-        argument = getattr(options, name)
+        argument = getattr(arguments, name)
         if name not in axes:
             grid[name] = Axis(None, [argument], np.zeros(runs, int))
             continue

@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gdjax._problem.broadcast import refuse_accidental_broadcast
-from gdjax._problem.data import Data
+from gdjax._data.data import Data
+from gdjax._problem.guards.broadcast import refuse_accidental_broadcast
 from gdjax._problem.params import Layout
 from gdjax._problem.recipe import traced_once
-from gdjax._problem.traced import Traced, float_shape, trace
+from gdjax._tracing.traced import Traced, float_shape, trace
 from gdjax._types import Function, Leaves
 
 

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import optax
 
 from gdjax._problem import protocol
-from gdjax._problem.gradients import have_gradients
+from gdjax._problem.guards.gradients import have_gradients
 from gdjax._problem.params import Layout
 from gdjax._problem.recipe import traced_once
 from gdjax._problem.schedules import Schedule, schedules_in
-from gdjax._problem.traced import Traced, bytes_of, float_shape, shape_of, trace
+from gdjax._tracing.traced import Traced, bytes_of, float_shape, shape_of, trace
 from gdjax._types import Leaves, OptimizerLike, PyTree
 
 _NAME = "The optimizer or its schedule"

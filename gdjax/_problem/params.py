@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax._problem.columns import native, to_array
+from gdjax._data.columns import native, to_array
 from gdjax._types import Leaves, PyTree
 
 

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from gdjax._data.data import Data, place
+from gdjax._data.source import Source, conform, read
 from gdjax._problem import params
-from gdjax._problem.data import Data, place
+from gdjax._problem.arguments import Arguments, is_real
 from gdjax._problem.grid import Axis, Grid, Unset, group_numbers
-from gdjax._problem.integers import Start, readings, refuse_misread_integers
-from gdjax._problem.model import Model, build_model
+from gdjax._problem.guards.integers import Start, readings, refuse_misread_integers
 from gdjax._problem.objective import Objective, parameters_of
 from gdjax._problem.optimizer import Choice
-from gdjax._problem.options import Options, is_real
 from gdjax._problem.params import Layout, identity
 from gdjax._problem.protocol import is_ready
-from gdjax._problem.source import Source, conform, read
-from gdjax._problem.traced import bytes_of, shape_of
+from gdjax._problem.task import Task, build_task
+from gdjax._tracing.traced import bytes_of, shape_of
 from gdjax._types import Leaves
 
 MAX_STEPS = 2**31 - 2
@@ -44,23 +44,23 @@ class Settings(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Problem:
     members: np.ndarray  # its runs' places in the grid
-    model: Model
+    task: Task
     settings: Settings
     layout: Layout
     starts: Leaves  # one entry a run
     steps: int
-    options: Options
+    arguments: Arguments
     auto: bool  # whether a search sets the learning rates
     # For messages about bad values.
     sources: Sequence[Source]
     validation_sources: Sequence[Source]
     starts_alike: bool  # whether every run of the call has the same loss at its start
     # With a sweep's largest batch size, if this one's is less. A sum depends on the batch size.
-    common_model: Model | None = None
+    common_task: Task | None = None
 
     @property
     def epochs(self) -> int:
-        return -(-self.steps // self.model.plan.steps_per_epoch)
+        return -(-self.steps // self.task.plan.steps_per_epoch)
 
     def at_rates(self, runs: np.ndarray, rates: np.ndarray) -> "Problem":
         """A problem of these runs, which may repeat, each with a new learning rate."""
@@ -71,26 +71,26 @@ class Problem:
         )
 
 
-def build_problems(options: Options, grid: Grid) -> list[Problem]:
-    builder = _Builder(options, grid)
+def build_problems(arguments: Arguments, grid: Grid) -> list[Problem]:
+    builder = _Builder(arguments, grid)
     everyone = np.arange(len(grid["seed"].index))
     # A GPU would round matrix products to TF32, and do so for a sweep but not for a lone run.
     chosen = jax.config.jax_default_matmul_precision
-    with jax.default_matmul_precision(chosen or (None if options.devices.on_cpu else "highest")):
+    with jax.default_matmul_precision(chosen or (None if arguments.devices.on_cpu else "highest")):
         problems = list(builder.problems(everyone, builder.float_names))
     _refuse_too_large(problems)
     for problem in problems:
         first, keywords = jax.tree.map(lambda x: x[0], (problem.starts, problem.settings.loss))
-        start = Start(first, keywords, list(problem.model.optimizer.traits.moves))
+        start = Start(first, keywords, list(problem.task.optimizer.traits.moves))
         sources = problem.sources, problem.validation_sources
-        for reading in readings(problem.model, options.metrics, *sources):
+        for reading in readings(problem.task, arguments.metrics, *sources):
             refuse_misread_integers(reading, start)
     return problems
 
 
 class _Builder:
-    def __init__(self, options: Options, grid: Grid) -> None:
-        self.options, self.grid = options, grid
+    def __init__(self, arguments: Arguments, grid: Grid) -> None:
+        self.arguments, self.grid = arguments, grid
         self.starts = params.Starts(grid["params"].values)
         self.sources = {name: _read_data(name, grid[name]) for name in ("data", "validation_data")}
         self.placed: dict[Hashable, tuple[Data, list[Source]]] = {}
@@ -153,22 +153,22 @@ class _Builder:
         sizes = self.grid["batch_size"]
         problem = self._problem(members, floats, sizes[members[0]])
         largest = None if None in sizes.values else max(sizes.values)
-        if problem.model.plan.batch_size in (None, largest):
+        if problem.task.plan.batch_size in (None, largest):
             return problem
-        common_model = self._problem(members, floats, largest).model
-        return dataclasses.replace(problem, common_model=common_model)
+        common_task = self._problem(members, floats, largest).task
+        return dataclasses.replace(problem, common_task=common_task)
 
     def _problem(
         self, members: np.ndarray, floats: frozenset[str], batch_size: int | None
     ) -> Problem:
-        options, grid, first = self.options, self.grid, members[0]
+        arguments, grid, first = self.arguments, self.grid, members[0]
         layout, starts = self.starts.stack(grid["params"].index[members])
         like, held = (self.sources[name][grid[name].index[first]] for name in self.sources)
-        _refuse_missing_data(options, batch_size, like, held)
+        _refuse_missing_data(arguments, batch_size, like, held)
         in_batches = bool(like and batch_size and batch_size < like.rows)
-        can_stream = in_batches and bool(held or not options.metrics)
+        can_stream = in_batches and bool(held or not arguments.metrics)
         training, sources, dataset = self._data("data", members, None, can_stream)
-        scored_in_batches = in_batches and not (options.metrics or options.validation_loss)
+        scored_in_batches = in_batches and not (arguments.metrics or arguments.validation_loss)
         validation, held_out, validation_set = self._data(
             "validation_data", members, like, scored_in_batches
         )
@@ -178,11 +178,11 @@ class _Builder:
         shapes = [shape_of(leaf, leaf.shape[1:]) for leaf in starts]
         optimizer = Choice(grid["optimizer"][first], fixed, tuple(varying))
         loss_fixed, loss_varying = self._keywords("loss", members, floats)
-        loss = Objective("loss", options.loss, layout, training, loss_fixed, tuple(loss_varying))
+        loss = Objective("loss", arguments.loss, layout, training, loss_fixed, tuple(loss_varying))
         swept = [name.removeprefix("loss.") for name in grid if name.startswith("loss.")]
         batch_size = batch_size if in_batches else None
-        model = build_model(
-            options, loss, swept, optimizer, shapes, validation, batch_size, len(members)
+        task = build_task(
+            arguments, loss, swept, optimizer, shapes, validation, batch_size, len(members)
         )
 
         settings = Settings(
@@ -191,17 +191,17 @@ class _Builder:
             seed=np.array(grid["seed"].values, np.uint32)[grid["seed"].index[members]],
             dataset=dataset,
             validation_set=validation_set,
-            gtol=np.full(len(members), options.gtol or 0, model.score_dtype),
-            patience=np.full(len(members), min(options.patience or 0, MAX_STEPS), np.int32),
+            gtol=np.full(len(members), arguments.gtol or 0, task.score_dtype),
+            patience=np.full(len(members), min(arguments.patience or 0, MAX_STEPS), np.int32),
         )
         return Problem(
             members=members,
-            model=model,
+            task=task,
             settings=settings,
             layout=layout,
             starts=starts,
-            steps=options.steps or (options.epochs or 0) * model.plan.steps_per_epoch,
-            options=options,
+            steps=arguments.steps or (arguments.epochs or 0) * task.plan.steps_per_epoch,
+            arguments=arguments,
             auto=_is_auto("learning_rate", grid["learning_rate"][first]),
             sources=sources,
             validation_sources=held_out,
@@ -239,7 +239,10 @@ class _Builder:
         if key not in self.placed:
             if like:
                 sources = [conform(source, like) for source in sources]
-            self.placed[key] = place(sources, self.options.devices, in_batches=in_batches), sources
+            self.placed[key] = (
+                place(sources, self.arguments.devices, in_batches=in_batches),
+                sources,
+            )
         return *self.placed[key], index.astype(np.int32)
 
 
@@ -256,14 +259,14 @@ def _read_data(name: str, axis: Axis) -> list[Source | None]:
 
 
 def _refuse_missing_data(
-    options: Options, batch_size: int | None, training: Source | None, validation: Source | None
+    arguments: Arguments, batch_size: int | None, training: Source | None, validation: Source | None
 ) -> None:
     for name in ("patience", "validation_loss"):
-        if getattr(options, name) is not None and validation is None:
+        if getattr(arguments, name) is not None and validation is None:
             raise ValueError(f"{name} needs validation_data, such as (X_val, y_val).")
     if training is None and batch_size is not None:
         raise ValueError(f"batch_size={batch_size} needs data to cut into batches, such as (X, y).")
-    if training is None and validation is not None and options.validation_loss is None:
+    if training is None and validation is not None and arguments.validation_loss is None:
         raise ValueError("validation_data needs data too, or a validation_loss that takes it.")
 
 
@@ -290,12 +293,12 @@ def _refuse_wrong_keywords(optimizer: Any, keywords: Mapping[str, Any]) -> None:
 def _refuse_too_large(problems: Sequence[Problem]) -> None:
     needs = {"history": 0, "trajectory": 0, "parameters and optimizer state": 0}
     for problem in problems:
-        model, runs = problem.model, len(problem.members)
-        columns = 1 + (model.validation is not None) + len(model.metrics)
-        weights = runs * bytes_of(model.optimizer.param_shapes)
-        needs["history"] += runs * (problem.epochs + 1) * columns * model.score_dtype.itemsize
-        needs["trajectory"] += weights * (problem.steps + 1) * model.plan.keeps_trajectory
-        needs["parameters and optimizer state"] += runs * model.optimizer.bytes_per_run
+        task, runs = problem.task, len(problem.members)
+        columns = 1 + (task.validation is not None) + len(task.metrics)
+        weights = runs * bytes_of(task.optimizer.param_shapes)
+        needs["history"] += runs * (problem.epochs + 1) * columns * task.score_dtype.itemsize
+        needs["trajectory"] += weights * (problem.steps + 1) * task.plan.keeps_trajectory
+        needs["parameters and optimizer state"] += runs * task.optimizer.bytes_per_run
     if (total := sum(needs.values())) > MAX_BYTES:
         largest = max(needs, key=lambda name: needs[name])
         advice = "drop trajectory=True" if largest == "trajectory" else "use fewer runs"

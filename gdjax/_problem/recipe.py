@@ -19,7 +19,7 @@ import jax.scipy.special
 import numpy as np
 
 from gdjax._cache import Cache
-from gdjax._problem import jax_settings
+from gdjax._tracing import jax_settings
 
 Value = TypeVar("Value")
 

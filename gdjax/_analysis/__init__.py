@@ -1,0 +1,1 @@
+"""Looks at a loss or its parameters without training them."""

@@ -1,0 +1,113 @@
+"""Data as compiled code reads it: from the device, or streamed from the host."""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gdjax._data import columns, stream
+from gdjax._data.source import Source, stacked
+from gdjax._devices import Placement
+from gdjax._tracing.traced import shape_of
+from gdjax._types import Leaves
+
+# The most that is loaded from a file for a job that cannot stream it.
+MAX_LOADED_BYTES = 8 * 2**30
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """Data sets of one shape. Several are stacked along a first axis, and `dataset` picks one."""
+
+    arrays: Leaves  # with a reader, only its handle
+    structure: Any = dataclasses.field(metadata={"static": True})
+    rows: int = dataclasses.field(metadata={"static": True})
+    row_shapes: tuple[jax.ShapeDtypeStruct, ...] = dataclasses.field(metadata={"static": True})
+    datasets: int = dataclasses.field(metadata={"static": True})
+    reader: stream.Reader | None = dataclasses.field(metadata={"static": True})
+
+    @property
+    def key(self) -> Hashable:
+        return self.rows, self.row_shapes, self.datasets, self.reader is None
+
+    @property
+    def row_elements(self) -> int:
+        return max(1, sum(math.prod(row.shape) for row in self.row_shapes))
+
+    @property
+    def elements(self) -> int:
+        return self.rows * self.row_elements
+
+    def batch_shapes(self, rows: int) -> Leaves:
+        return [shape_of(row, (rows, *row.shape)) for row in self.row_shapes]
+
+    def arguments(self, batch: Sequence[Any]) -> tuple[Any, ...]:
+        """What a user's function takes after the parameters."""
+        tree = self.structure.unflatten(batch)
+        return tree if isinstance(tree, tuple) else (tree,)
+
+    def whole(self, dataset: Any) -> Leaves:
+        if self.reader:
+            return self.slice(dataset, 0, self.rows)
+        return [x[dataset] for x in self.arrays] if self.datasets > 1 else self.arrays
+
+    def slice(self, dataset: Any, start: Any, count: int) -> Leaves:
+        if self.reader or self.datasets > 1:
+            rows = start + jnp.arange(count, dtype=jnp.int32)
+            return self.take(dataset, rows, jnp.minimum(rows + count, self.rows - 1))
+        return [slice_rows(x, start, count) for x in self.arrays]
+
+    def take(self, dataset: Any, rows: jax.Array, upcoming: jax.Array | None = None) -> Leaves:
+        """`upcoming` are the rows likely to be wanted next, which a stream reads meanwhile."""
+        if self.reader:
+            upcoming = rows if upcoming is None else upcoming
+            return stream.fetch(self.arrays[0], rows, upcoming, self.batch_shapes(len(rows)))
+        index = (dataset, rows) if self.datasets > 1 else rows
+        return [
+            x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            for x in self.arrays
+        ]
+
+
+def slice_rows(array: jax.Array, start: Any, count: int) -> jax.Array:
+    return jax.lax.dynamic_slice_in_dim(array, start, count, allow_negative_indices=False)
+
+
+def place(sources: Sequence[Source], placement: Placement, *, in_batches: bool) -> Data:
+    """`in_batches` says that nothing needs all the rows at once, so that they can be streamed."""
+    first = sources[0]
+    row_shapes = tuple(
+        jax.ShapeDtypeStruct(x.shape[1:], columns.device_dtype(x)) for x in first.arrays
+    )
+    size = len(sources) * first.rows * sum(x.size * x.dtype.itemsize for x in row_shapes)
+    on_disk = any(map(columns.is_on_disk, first.arrays))
+    reader = None
+    can_stream = in_batches and len(sources) == 1 and len(placement.devices) == 1
+    if can_stream and (on_disk or size > placement.data_limit):
+        reader = stream.Reader(first)
+        arrays = [np.int32(reader.handle)]
+    elif on_disk and size > MAX_LOADED_BYTES:
+        raise ValueError(
+            f"{first.name} would be loaded whole, which needs {size / 2**30:,.1f} GiB, and the "
+            f"limit is {MAX_LOADED_BYTES // 2**30} GiB. To stream it, give a batch_size and one "
+            "device, and score no metrics or validation_loss on it."
+        )
+    else:
+        arrays = [_load(sources, leaf) for leaf in range(len(row_shapes))]
+    placed = list(map(placement.put, arrays))
+    return Data(placed, first.structure, first.rows, row_shapes, len(sources), reader)
+
+
+def _load(sources: Sequence[Source], leaf: int) -> Any:
+    if len(sources) == 1 and isinstance(array := sources[0].arrays[leaf], jax.Array):
+        return array
+    stack, label = stacked(sources, leaf)
+    if stack.dtype.kind == "f":  # Integers are checked once it is known how the loss reads them.
+        columns.refuse_too_fine(stack, label)
+    cast = columns.cast(stack, label)
+    return cast if len(sources) > 1 else cast[0]

@@ -1,0 +1,1 @@
+"""Saves work to a folder, and carries on from it."""

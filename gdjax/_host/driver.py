@@ -1,0 +1,122 @@
+"""Runs problems to their end. Everything that is not arithmetic happens here, between chunks."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gdjax._host import explain
+from gdjax._host.checkpoint.checkpoint import Checkpoint
+from gdjax._host.job import Job
+from gdjax._host.progress import Progress
+from gdjax._host.resume import Earlier, carry_on, saved_rates
+from gdjax._host.verdict import conclude
+from gdjax._host.workers import Workers
+from gdjax._problem.problem import Problem
+from gdjax._result.result import Interrupted, Outcome, SaveError
+from gdjax._tuning.search import with_chosen_rates
+
+
+class Pauses(NamedTuple):
+    """Something to do to the jobs each time that they have spent a share of their budget."""
+
+    shares: Iterable[float]  # rising
+    action: Callable[[Sequence[Job], float], None] = lambda jobs, share: None
+    prunes: bool = False
+
+
+class Finished(NamedTuple):
+    outcomes: list[Outcome]
+    error: BaseException | None  # what cut the work short, for the caller to raise with the result
+
+
+def solve(problems: Sequence[Problem], pauses: Pauses, earlier: Earlier | None = None) -> Finished:
+    """`earlier` is work to carry on from, for a lone run."""
+    arguments = problems[0].arguments
+    jobs: list[Job] = []
+    progress = Progress(arguments.progress)
+    checkpoint = None
+    if arguments.checkpoint:
+        checkpoint = Checkpoint(arguments.checkpoint, arguments.devices, prunes=pauses.prunes)
+
+    def start(number: int, *, search: bool) -> Job:
+        problem = problems[number]
+        runs = np.arange(len(problem.members))
+        if problem.auto:
+            rates = earlier and saved_rates(earlier)
+            if rates is None and checkpoint:
+                rates = checkpoint.rates(number, len(runs))
+            if rates is not None:
+                problem = problem.at_rates(runs, rates)
+            elif search:
+                problem = with_chosen_rates(problem, workers, progress.update_search)
+        job = Job(problem, workers)
+        explain.refuse_bad_start(job)
+        if earlier and (earlier.saved.state.step or not problem.auto):
+            carry_on(job, earlier, "resume")
+        return job
+
+    def run_to(share: float) -> None:
+        for job in jobs:
+            for _ in job.run_to(_step_at(share, job)):
+                progress.update(jobs)
+                if checkpoint:
+                    checkpoint.save_if_due(jobs)
+
+    def train() -> None:
+        for share in pauses.shares:
+            if any(job.step > _step_at(share, job) for job in jobs):
+                continue  # Restored work has passed this pause.
+            run_to(share)
+            if not any(job.step == _step_at(share, job) for job in jobs):
+                break  # Every run has stopped.
+            pauses.action(jobs, share)
+            for job in jobs:
+                job.narrow()
+        run_to(1.0)
+
+    with (
+        checkpoint.locked() if checkpoint else contextlib.nullcontext(),
+        Workers(problems) as workers,
+    ):
+        try:
+            jobs.extend(start(number, search=True) for number in range(len(problems)))
+            if checkpoint:
+                checkpoint.restore(jobs)
+            try:
+                train()
+            except Exception as error:  # Such as a callback's, or a file's.
+                return _finish(jobs, checkpoint, error)
+            for job in jobs:
+                explain.refuse_bad_gradient(job)
+            return _finish(jobs, checkpoint, None)
+        except KeyboardInterrupt:
+            jobs += [start(number, search=False) for number in range(len(jobs), len(problems))]
+            return _finish(
+                jobs,
+                checkpoint,
+                Interrupted("Interrupted by Ctrl-C; .result holds the work so far."),
+            )
+        except SaveError as error:
+            return _finish(jobs, checkpoint, error)
+        finally:
+            progress.close(jobs)
+
+
+def _finish(
+    jobs: Sequence[Job], checkpoint: Checkpoint | None, error: BaseException | None
+) -> Finished:
+    try:
+        if checkpoint and not isinstance(error, SaveError):
+            checkpoint.save(jobs)
+        return Finished([conclude(job) for job in jobs], error)
+    except SaveError as failure:
+        return _finish(jobs, None, failure)
+    except Exception as failure:  # Scoring can fail as training did, and the steps still count.
+        return Finished([conclude(job, can_score=False) for job in jobs], error or failure)
+
+
+def _step_at(share: float, job: Job) -> int:
+    return min(job.problem.steps, math.ceil(share * job.problem.steps - 1e-6))

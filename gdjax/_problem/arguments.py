@@ -1,0 +1,128 @@
+"""The options that `minimize` and `sweep` share, and their checks."""
+
+import dataclasses
+import math
+import numbers
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax._devices import Placement
+from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """The arguments of a call. `minimize` documents each."""
+
+    loss: Function
+    params: PyTree
+    data: PyTree
+    optimizer: OptimizerLike
+    learning_rate: LearningRate | None
+    steps: int | None
+    epochs: int | None
+    batch_size: int | None
+    shuffle: bool
+    seed: int
+    gtol: float | None
+    validation_data: PyTree
+    validation_loss: Function | None
+    metrics: Mapping[str, Function]
+    patience: int | None
+    trajectory: bool
+    project: Function | None
+    progress: bool | None
+    checkpoint: Path | None
+    devices: Placement
+
+
+def check_arguments(arguments: Mapping[str, Any]) -> Arguments:
+    """Check what a grid cannot vary; `grid.py` checks the rest, wherever it was given."""
+    given = {field.name: arguments[field.name] for field in dataclasses.fields(Arguments)}
+    if (given["steps"] is None) == (given["epochs"] is None):
+        raise ValueError(
+            "Give exactly one of steps and epochs, such as epochs=100, but got "
+            f"steps={given['steps']} and epochs={given['epochs']}."
+        )
+    for name, least in (("steps", 0), ("epochs", 0), ("patience", 1)):
+        if given[name] is not None:
+            given[name] = whole_number(name, given[name], least)
+    if given["gtol"] is not None:
+        given["gtol"] = non_negative("gtol", given["gtol"])
+    for name in ("shuffle", "trajectory"):
+        given[name] = flag(name, given[name])
+    if given["progress"] is not None:
+        given["progress"] = flag("progress", given["progress"])
+    function("loss", given["loss"])
+    for name in ("validation_loss", "project"):
+        if given[name] is not None:
+            function(name, given[name])
+    given["metrics"] = _metrics(given["metrics"])
+    given["devices"] = Placement.on(given["devices"])
+    if (folder := given["checkpoint"]) is not None:
+        if not isinstance(folder, str | os.PathLike) or folder == "":
+            raise TypeError(f"checkpoint must be a folder's path, but got {folder!r:.60}.")
+        if re.match(r"[a-zA-Z][\w+.-]+:/", os.fspath(folder)):  # Path turns "gs://" into "gs:/".
+            raise ValueError(
+                f"checkpoint must be a local or mounted folder, but got the URL {folder!s:.80}. "
+                "Mount the bucket, or save locally and copy the folder there."
+            )
+        given["checkpoint"] = Path(folder).expanduser().resolve()
+    return Arguments(**given)
+
+
+def scalar(value: Any) -> Any:
+    """The Python number in a NumPy or JAX scalar; anything else as it is."""
+    is_scalar = isinstance(value, np.ndarray | np.generic | jax.Array) and value.ndim == 0
+    return value.item() if is_scalar else value
+
+
+def is_real(value: Any) -> bool:
+    return isinstance(value, float | numbers.Real) and not isinstance(value, bool)
+
+
+def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    value = scalar(value)
+    if not (is_real(value) and least <= value <= most and value % 1 == 0):
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        kind = ValueError if is_real(value) else TypeError
+        raise kind(f"{name} must be a whole number {bounds}, but got {value!r:.60}.")
+    return int(value)
+
+
+def non_negative(name: str, value: Any, alternatives: str = "") -> float:
+    value = scalar(value)
+    if not (is_real(value) and 0 <= value < math.inf):
+        kind = ValueError if is_real(value) or isinstance(value, str) else TypeError
+        raise kind(f"{name} must be a finite number >= 0{alternatives}, but got {value!r:.60}.")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, but got {value!r:.60}.")
+    return bool(value)
+
+
+def function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, but got {value!r:.60}. Pass it uncalled.")
+
+
+def _metrics(metrics: Any) -> dict[str, Function]:
+    if not isinstance(metrics, Mapping | None):
+        raise TypeError(f"metrics must be a dict such as {{'mae': f}}, but got {metrics!r:.60}.")
+    for name, metric in (metrics or {}).items():
+        function(f"metrics[{name!r}]", metric)
+        if not isinstance(name, str) or name in ("loss", "validation_loss"):
+            raise ValueError(
+                f"A metric's name must be text other than 'loss' and 'validation_loss', which "
+                f"the history uses, but got {name!r}."
+            )
+    return dict(metrics or {})

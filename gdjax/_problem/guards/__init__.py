@@ -1,0 +1,1 @@
+"""Refuses a loss that would run, but give a wrong result."""

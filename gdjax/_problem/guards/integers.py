@@ -1,0 +1,250 @@
+"""Refuses data that a function would silently misread: bad indices, and integers that wrap."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gdjax._cache import Cache
+from gdjax._data import columns
+from gdjax._data.data import Data
+from gdjax._data.source import Source, stacked
+from gdjax._problem.guards.ranges import SUMS, Hazard, Hazards, Origin
+from gdjax._problem.guards.rehearsal import HARMLESS, MATTERS, Incident, rehearse
+from gdjax._problem.task import Task
+from gdjax._tracing import jax_settings
+from gdjax._tracing.raised import RunError, catching_run_errors
+from gdjax._tracing.traced import Traced
+from gdjax._types import Function, Leaves
+
+_GROUP_ELEMENTS = 2**20
+_OPERATIONS = {
+    "add": "addition",
+    "sub": "subtraction",
+    "mul": "product",
+    "convert_element_type": "conversion",
+    "dot_general": "matrix product",
+    "reduce_sum": "sum",
+    "shift_left": "shift",
+}
+
+_rehearsals: Cache[Function] = Cache(64)
+
+
+class Reading(NamedTuple):
+    """One of the user's functions, and what it reads."""
+
+    name: str
+    function: Traced
+    data: Data | None
+    sources: Sequence[Source]
+
+
+class Start(NamedTuple):
+    """That of any one run."""
+
+    params: Leaves
+    keywords: dict[str, Any]
+    jitters: Sequence[bool]  # for each array, whether training moves it
+
+
+def readings(
+    task: Task, metrics: Iterable[str], sources: Sequence[Source], held_out: Sequence[Source]
+) -> Iterator[Reading]:
+    yield Reading("the loss", next(iter(task.step_loss.values())), task.data, sources)
+    if task.validation_loss:
+        yield Reading("validation_loss", task.validation_loss, task.validation, held_out)
+    elif task.validation:
+        rows = task.plan.batch_rows(task.validation.rows)[0]
+        yield Reading("the loss", task.score_loss[rows or 0], task.validation, held_out)
+    for name, metric in zip(metrics, task.metrics, strict=True):
+        yield Reading(
+            f"metrics[{name!r}]", metric, task.validation or task.data, held_out or sources
+        )
+
+
+def refuse_misread_integers(reading: Reading, start: Start) -> None:
+    if not reading.function.uses_integers:
+        return
+    sources = reading.sources
+    arrays = list(sources[0].arrays) if sources else []
+    if len(sources) > 1:
+        arrays = [np.concatenate([x.arrays[i][:] for x in sources]) for i in range(len(arrays))]
+    search = Hazards(reading.function, arrays)
+    for leaf, array in (search.origins[origin] for origin in search.as_floats):
+        # Timestamps fit in int32, but not in the float32 that a loss may turn them into.
+        is_wide = array.dtype.kind in "iu" and array.dtype.itemsize > 2
+        if leaf is not None and is_wide and isinstance(array, np.ndarray):
+            columns.refuse_too_fine(*stacked(sources, leaf))
+    if search.found:
+        check = _Check(reading, list(search.found.values()), search.origins, start)
+        # The jitter may take the function outside its domain. Then the start itself has to do.
+        if not check.passes():
+            dataclasses.replace(
+                check, start=start._replace(jitters=[False] * len(start.params))
+            ).passes()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Check:
+    reading: Reading
+    hazards: list[Hazard]
+    origins: list[Origin]
+    start: Start
+
+    def passes(self) -> bool:
+        """Raises if a hazard matters. False if the function cannot be judged at this point."""
+        everything, is_sure = np.ones(len(self.hazards), bool), True
+        for dataset in range(max(1, len(self.reading.sources))):
+            for batches in self._groups():
+                try:
+                    _, verdicts = self._rehearse(dataset, batches, everything)
+                except RunError:
+                    return False
+                if verdicts.max() == MATTERS:
+                    rows = batches[verdicts.argmax()]
+                    raise ValueError(self._explain(dataset, rows, batches.shape))
+                is_sure &= verdicts.max() == HARMLESS
+        return is_sure
+
+    def _groups(self) -> Iterator[np.ndarray]:
+        """Row numbers, as (batches, rows). Batches and groups overlap to keep one shape."""
+        function, data = self.reading.function, self.reading.data
+        if data is None:
+            yield np.zeros((1, 0), np.int32)
+            return
+        size = function.arguments[1][0].shape[0]
+        batches = math.ceil(data.rows / size)
+        group = max(1, min(batches, _GROUP_ELEMENTS // (size * data.row_elements)))
+        for first in range(0, batches, group):
+            starts = np.minimum((first + np.arange(group)) * size, data.rows - size)
+            yield (starts[:, None] + np.arange(size)).astype(np.int32)
+
+    def _rehearse(self, dataset: int, batches: np.ndarray, chosen: np.ndarray) -> Any:
+        function, data = self.reading.function, self.reading.data
+        inputs = function.captured, data and data.arrays, self.start
+        arguments = *inputs, np.int32(dataset), batches, chosen
+        hazards = tuple(hazard[:4] for hazard in self.hazards)
+        shapes = data and data.key, tuple(self.start.keywords), batches.shape
+        key = function.key, hazards, shapes, jax_settings.present()
+        program = _rehearsals.get(key, lambda: self._compile(arguments))
+        with catching_run_errors():
+            results = jax.device_get(program(*arguments))
+        if data and data.reader:
+            data.reader.rest()
+            data.reader.raise_error()
+        return results
+
+    def _compile(self, arguments: tuple[Any, ...]) -> Function:
+        def run(slopes: bool, *arguments: Any) -> Any:
+            captured, arrays, start, dataset, batches, chosen = arguments
+            function = dataclasses.replace(self.reading.function, captured=captured)
+            rows, flat = [], batches.ravel()
+            if self.reading.data:
+                data = dataclasses.replace(self.reading.data, arrays=arrays)
+                rows = [x.reshape(*batches.shape, *x.shape[1:]) for x in data.take(dataset, flat)]
+            params = list(map(_jittered, start.params, start.jitters))
+            key = [jax.random.key(0) for _ in function.arguments[3:]]
+
+            def for_batch(batch: Any) -> Any:
+                inputs = params, batch[1], start.keywords, *key
+                return rehearse(function, self.hazards, inputs, chosen, slopes=slopes)
+
+            return jax.lax.map(for_batch, (batches, rows))
+
+        try:
+            return jax.jit(run, static_argnums=0).lower(True, *arguments).compile()
+        except (TypeError, ValueError, NotImplementedError):  # A metric need not be differentiable.
+            return jax.jit(run, static_argnums=0).lower(False, *arguments).compile()
+
+    def _explain(self, dataset: int, rows: np.ndarray, shape: tuple[int, ...]) -> str:
+        """`rows` are a batch in which some hazard matters."""
+
+        def rehearse_alone(number: int, part: np.ndarray) -> tuple[Incident, bool]:
+            batches = np.broadcast_to(np.resize(part, shape[1]), shape)
+            chosen = np.arange(len(self.hazards)) == number
+            incidents, verdicts = self._rehearse(dataset, batches, chosen)
+            return Incident(*(field[0] for field in incidents[number])), verdicts[0] == MATTERS
+
+        alone = [rehearse_alone(number, rows) for number in range(len(self.hazards))]
+        number = max(range(len(alone)), key=lambda i: (alone[i][1], alone[i][0].occurs))
+        hazard = self.hazards[number]
+        # Halve the batch until one row is left. A fault that needs several rows has no row.
+        while len(rows) > 1 and hazard.eqn.primitive.name not in SUMS:
+            halves = (half for half in np.array_split(rows, 2) if rehearse_alone(number, half)[1])
+            if (half := next(halves, None)) is None:
+                break
+            rows = half
+        incident, _ = rehearse_alone(number, rows)
+        row = int(rows[0]) if len(rows) == 1 else None
+        cause = self._cause(hazard, dataset, row, incident.value)
+        return _message(self.reading.name, hazard, cause, int(incident.size))
+
+    def _cause(self, hazard: Hazard, dataset: int, row: int | None, value: Any) -> str:
+        """Such as "data[1] holds the integer 4 in row 7"."""
+        name = self.reading.name
+        number = f"the integer {value:.0f}" if np.isfinite(value) else str(value)
+        origins = [self.origins[origin] for origin in sorted(hazard.origins)]
+        in_row = "" if row is None else f" in row {row} (counting from 0)"
+        labels = []
+        for leaf, array in origins:
+            if leaf is None:
+                if len(matches := _matches(array, value)):
+                    return (
+                        f"An array of shape {array.shape} that {name} captured holds {number} in "
+                        f"row {matches[0, 0]} (counting from 0)"
+                    )
+                continue
+            source = self.reading.sources[dataset]
+            labels.append(source.label(leaf).name)
+            if row is not None and len(at := _matches(source.arrays[leaf][row : row + 1], value)):
+                return f"{source.label(leaf).column(tuple(at[0, 1:]))} holds {number}{in_row}"
+        if labels:
+            return f"From {' and '.join(labels)}{in_row}, {name} computes {number}"
+        return f"{name} uses {number}"
+
+
+def _matches(array: Any, value: Any) -> np.ndarray:
+    return np.argwhere(np.isclose(np.asarray(array, float), value, rtol=0, equal_nan=True))
+
+
+def _jittered(array: jax.Array, jitters: jax.Array) -> jax.Array:
+    """A start of zeros would hide what the function depends on."""
+    noise = 0.1 + 0.05 * jnp.sin(jnp.arange(array.size, dtype=float) ** 1.5).reshape(array.shape)
+    jittered = jnp.where(array == 0, noise, array * (1 - noise / 10)).astype(array.dtype)
+    return jnp.where(jitters, jittered, array)
+
+
+def _message(name: str, hazard: Hazard, cause: str, size: int) -> str:
+    eqn = hazard.eqn
+    if hazard.kind == "overflow":
+        operation = _OPERATIONS.get(eqn.primitive.name, eqn.primitive.name)
+        is_square = (
+            len(eqn.invars) == 2 and eqn.invars[0] is eqn.invars[1] and operation == "product"
+        )
+        if is_square or operation in ("integer_pow", "square"):
+            operation = f"power {eqn.params.get('y', 2)}"
+        return (
+            f"{cause}, and the {operation} at {hazard.line} does not fit in "
+            f"{eqn.outvars[0].aval.dtype}, so {name} would go on with a wrong number. Compute in "
+            "floats, with .astype(float), and drop rows with missing values."
+        )
+    if hazard.kind == "one_hot":
+        use, padding = f"a label for one_hot with {size} classes", "Give padding the label -1."
+    elif hazard.kind == "scatter":
+        use = f"an index into {size} totals"
+        padding = "To drop rows on purpose, mask out their values, or give segment_sum the id -1."
+    else:
+        use = f"an index into a table of size {size}"
+        padding = (
+            "Drop or mask out the rows of padding and missing ids, such as the -1 of "
+            "pandas.factorize. To wrap or clip on purpose, write ids % size or jnp.clip."
+        )
+    return (
+        f"{cause}, which at {hazard.line} is {use} and must be from 0 to {size - 1}. Number the "
+        f"ids from 0, as np.unique(ids, return_inverse=True) does, or raise the size. {padding}"
+    )

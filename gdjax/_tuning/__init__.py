@@ -1,0 +1,1 @@
+"""Chooses among learning rates by racing them."""

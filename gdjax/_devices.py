@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -58,10 +59,10 @@ class Placement:
         return cores() if self.is_one_cpu else 1
 
     @property
-    def data_limit(self) -> float:
-        """The bytes of data that leave an accelerator room to work."""
+    def memory(self) -> float:
+        """An accelerator's, in bytes. Half may hold data, and a quarter the work of a tile."""
         statistics = None if self.on_cpu or self.spans_hosts else self.devices[0].memory_stats()
-        return (statistics or {}).get("bytes_limit", math.inf) / 2
+        return (statistics or {}).get("bytes_limit", math.inf)
 
     @functools.cached_property
     def mesh(self) -> Mesh:
@@ -72,6 +73,11 @@ class Placement:
         if len(self.devices) == 1:
             return make_single_device_sharding(self.devices[0])
         return NamedSharding(self.mesh, PartitionSpec())
+
+    def precision(self) -> AbstractContextManager[Any]:
+        """A GPU would round matrix products to TF32, and do so for a sweep but not a lone run."""
+        chosen = jax.config.jax_default_matmul_precision
+        return jax.default_matmul_precision(chosen or (None if self.on_cpu else "highest"))
 
     def put(self, array: Any) -> jax.Array:
         if isinstance(array, jax.Array) and array.sharding == self.everywhere:
@@ -91,6 +97,17 @@ class Placement:
         from jax.experimental import multihost_utils
 
         return float(multihost_utils.broadcast_one_to_all(np.float32(value)))
+
+
+class InheritedPlacement(Placement):
+    """Inside a JAX transformation, which places the arrays itself."""
+
+    @property
+    def memory(self) -> float:
+        return math.inf
+
+    def put(self, array: Any) -> Any:
+        return array
 
 
 def cores() -> int:

@@ -7,19 +7,23 @@ from typing import Any
 import optax
 
 from gdjax._analysis.advice import advice
+from gdjax._core.state import Stop
+from gdjax._host.conclude import conclude
 from gdjax._host.driver import Pauses, solve
 from gdjax._host.job import Job
-from gdjax._host.verdict import conclude
-from gdjax._problem.arguments import check_arguments, flag, function, scalar
+from gdjax._problem.arguments import Arguments, check_arguments, flag, function, scalar
 from gdjax._problem.grid import single_run
 from gdjax._problem.problem import build_problems
-from gdjax._result.result import DivergedError, Result, with_result
-from gdjax._result.status import Status, Stop
+from gdjax._result.errors import DivergedError, with_result
+from gdjax._result.result import Result
+from gdjax._result.status import Status
 from gdjax._tracing import jax_settings
+from gdjax._transform.call import minimize_traced
+from gdjax._tuning.search import with_chosen_rates
 from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
 
 
-@jax_settings.for_call("minimize")
+@jax_settings.for_call("minimize", transformable=True)
 def minimize(
     loss: Function,
     params: PyTree,
@@ -40,6 +44,7 @@ def minimize(
     trajectory: bool = False,
     project: Function | None = None,
     throw: bool = True,
+    implicit: bool = False,
     callback: Callable[[Result], bool | None] | None = None,
     progress: bool | None = None,
     resume: Result | None = None,
@@ -52,6 +57,9 @@ def minimize(
     >>> run = gd.minimize(lambda x: (x - 1) ** 2 + 1, 3, learning_rate=0.2, steps=10)
     >>> print(f"{run.params:.3f}")
     1.012
+
+    It also works inside `jax.jit`, `vmap`, `grad`, `jvp` and `scan`, without the arguments that
+    need the host: `callback`, `progress`, `resume`, `checkpoint`, `devices` and a rate of "auto".
 
     Args:
         loss: A JAX function that returns one number. It is called as `loss(params)` without data,
@@ -76,7 +84,10 @@ def minimize(
             best parameters.
         trajectory: Whether to keep the parameters at the start and after every step.
         project: `params -> params`, applied to the start and after each update.
-        throw: Whether divergence raises. If False, the result is returned.
+        throw: Whether divergence raises. If False, the result is returned. Inside a JAX
+            transformation nothing can raise, and `params` and `loss` are NaN instead.
+        implicit: Whether derivatives are those of the minimum, rather than of the steps taken. They
+            are NaN unless the run meets `gtol`.
         callback: Called with the result so far after each epoch. Returning True stops the run.
         progress: Whether to show a bar. None shows one in a terminal or notebook after a second.
         resume: An earlier result of the same problem. `steps` or `epochs` is the new total.
@@ -88,11 +99,30 @@ def minimize(
         Interrupted: Ctrl-C was pressed. Like `DivergedError`, it has the work so far as `.result`.
     """
     arguments = check_arguments(locals())
-    throw = flag("throw", throw)
+    throw, implicit = flag("throw", throw), flag("implicit", implicit)
+    if jax_settings.is_transformed():
+        for_the_host = {
+            "callback": callback,
+            "resume": resume,
+            "checkpoint": checkpoint,
+            "devices": devices,
+        }
+        return minimize_traced(arguments, for_the_host, throw=throw, implicit=implicit)
+    return _minimize_on_the_host(arguments, throw, callback, resume)
+
+
+def _minimize_on_the_host(
+    arguments: Arguments, throw: bool, callback: Function | None, resume: Result | None
+) -> Result:
     if callback is not None:
         function("callback", callback)
     if not isinstance(resume, Result | None):
         raise TypeError(f"resume must be a Result, but got {resume!r:.60}.")
+    if resume and not resume._saved:
+        raise ValueError(
+            "resume needs the Result of a call outside any JAX transformation, as it was returned: "
+            "one that has passed through JAX as a pytree holds no optimizer state."
+        )
     grid = single_run(arguments)
     settings = {"learning_rate": grid["learning_rate"][0]}
     (problem,) = build_problems(arguments, grid)
@@ -104,10 +134,12 @@ def minimize(
         if callback and is_new and scalar(callback(conclude(job).result(0, settings))) is True:
             job.retire(job.alive, Stop.CALLBACK)
 
-    per_epoch = problem.task.plan.steps_per_epoch
+    per_epoch = problem.task.batching.steps_per_epoch
     epoch_ends = (min(1, e * per_epoch / problem.steps) for e in range(1, problem.epochs + 1))
     pauses = Pauses(epoch_ends if callback else (), call_back)
-    (outcome,), error = solve([problem], pauses, resume._earlier if resume else None)
+    (outcome,), error = solve(
+        [problem], pauses, with_chosen_rates, resume._saved if resume else None
+    )
     result = outcome.result(0, settings)
     if error:
         raise with_result(error, result)

@@ -11,10 +11,11 @@ from gdjax._host.driver import Pauses, solve
 from gdjax._problem.arguments import Arguments, check_arguments, flag
 from gdjax._problem.grid import Grid, differ_only_in_seed, expand, families
 from gdjax._problem.problem import build_problems
-from gdjax._result.result import with_result
+from gdjax._result.errors import with_result
 from gdjax._result.sweep import Sweep
 from gdjax._tracing import jax_settings
 from gdjax._tuning import prune as pruning
+from gdjax._tuning.search import with_chosen_rates
 from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
 
 # The shares of the budget at which the runs alive are repacked. Fixed, so that results repeat.
@@ -101,7 +102,7 @@ def sweep(
     if prune:
         action = functools.partial(pruning.prune, families=families(runs))
         pauses = Pauses(pruning.SCHEDULE, action, prunes=True)
-    outcomes, error = solve(problems, pauses)
+    outcomes, error = solve(problems, pauses, with_chosen_rates)
     result = Sweep(outcomes, [problem.members for problem in problems], runs, incomparable)
     if error:
         raise with_result(error, result)

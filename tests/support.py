@@ -1,5 +1,6 @@
 """Problems and an independent NumPy loop that the tests share."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -54,9 +55,12 @@ def sweep(grid, data=DATA, loss=linear_loss, params=START, **options):
 
 
 def row_orders(rows, epochs, seed):
-    orders = np.empty((epochs, rows), np.int32)
-    order.draw(seed, 0, orders)
-    return orders
+    return np.asarray(_row_orders(rows, np.uint32(seed), np.arange(epochs)))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _row_orders(rows, seed, epochs):
+    return jax.vmap(lambda epoch: order.rows_at(jnp.arange(rows), rows, seed, epoch))(epochs)
 
 
 def numpy_descent(X, y, rate, steps, batch_size=None, seed=0, shuffle=True):

@@ -117,9 +117,9 @@ def test_bad_grids(grid, options, message):
 
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.vmap])
-def test_calls_inside_transformations_point_to_sweep(transform):
-    with pytest.raises(TypeError, match=r"gd\.sweep"):
-        transform(lambda _: fit().loss)(jnp.ones(2))
+def test_a_sweep_inside_a_transformation_points_to_minimize(transform):
+    with pytest.raises(TypeError, match=r"gd\.sweep cannot .* gd\.minimize works"):
+        transform(lambda _: sweep({"seed": [0]}, learning_rate=0.1).loss)(jnp.ones(2))
 
 
 def test_whole_floats_and_array_scalars_are_numbers():
@@ -131,7 +131,7 @@ def test_whole_floats_and_array_scalars_are_numbers():
 
 def test_both_verbs_declare_and_document_their_options_alike():
     one, many = (inspect.signature(verb).parameters for verb in (gd.minimize, gd.sweep))
-    assert one.keys() ^ many.keys() == {"throw", "callback", "resume", "grid", "prune"}
+    assert one.keys() ^ many.keys() == {"throw", "implicit", "callback", "resume", "grid", "prune"}
     assert all(one[name] == many[name] for name in one.keys() & many.keys())
     assert all(f"{name}: " in gd.minimize.__doc__ for name in one)
     assert all(f"{name}: " in gd.sweep.__doc__ for name in many)

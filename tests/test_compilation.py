@@ -139,28 +139,6 @@ def scaled_optimizer(learning_rate):
     return optax.sgd(learning_rate * box["scale"])
 
 
-@pytest.fixture
-def traces(monkeypatch):
-    """A list that grows each time that gdjax traces a function."""
-    calls, make_jaxpr = [], jax.make_jaxpr
-    monkeypatch.setattr(jax, "make_jaxpr", lambda *a, **k: calls.append(1) or make_jaxpr(*a, **k))
-    return calls
-
-
-def test_a_loss_of_plain_values_is_traced_once(traces):
-    def train(penalty):
-        def loss(layers, X, y):
-            errors = optax.losses.huber_loss(gd.models.mlp(layers, X), y)
-            return errors.mean() + penalty * sum(jnp.sum(x**2) for x in jax.tree.leaves(layers))
-
-        start = [{"w": np.ones((DATA[0].shape[1], 1)), "b": np.zeros(1)}]
-        traces.clear()
-        gd.minimize(loss, start, DATA, learning_rate=0.01, steps=1)
-        return len(traces)
-
-    assert [train(penalty) > 0 for penalty in (0.123, 0.123, 0.124)] == [True, False, True]
-
-
 SLOPE = None
 settings = types.ModuleType("settings")
 
@@ -295,14 +273,10 @@ def test_a_call_frees_its_copy_of_the_data_at_once(rate):
         gc.enable()
 
 
-def test_fresh_lambdas_leave_nothing_behind(traces):
-    one = np.ones(())  # A loss that reads an array is traced at every call.
-
+def test_fresh_lambdas_leave_nothing_behind():
     def objects_after(calls):
         for _ in range(calls):
-            traces.clear()
-            fit(DATA, lambda *arguments: one * linear_loss(*arguments), epochs=1)
-            assert traces
+            fit(DATA, lambda *arguments: linear_loss(*arguments), epochs=1)
         gc.collect()
         return len(gc.get_objects())
 

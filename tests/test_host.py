@@ -19,7 +19,8 @@ from support import (
 
 import gdjax as gd
 from gdjax import _devices
-from gdjax._host import job, runner, sizing
+from gdjax._host import job, sizing
+from gdjax._host.tiles import Tiling
 
 RATES = {"learning_rate": [1e-3, 0.01, 0.1, 0.5, 2.5, 5, 1e5]}
 OPTIONS = {"steps": 200, "validation_data": HELD_OUT, "patience": 20, "trajectory": True}
@@ -28,10 +29,8 @@ OPTIONS = {"steps": 200, "validation_data": HELD_OUT, "patience": 20, "trajector
 @pytest.mark.parametrize("steps", [1, 5])
 @pytest.mark.parametrize("batch_size", [8, None])
 def test_chunk_length_changes_nothing(steps, batch_size, monkeypatch):
-    expected, reach = sweep(RATES, batch_size=batch_size, **OPTIONS), runner.Runner.reach
-    monkeypatch.setattr(
-        runner.Runner, "reach", lambda self, step: min(step + steps, reach(self, step))
-    )
+    expected, end = sweep(RATES, batch_size=batch_size, **OPTIONS), Tiling.chunk_end
+    monkeypatch.setattr(Tiling, "chunk_end", lambda self, step: min(step + steps, end(self, step)))
     for run, same in zip(sweep(RATES, batch_size=batch_size, **OPTIONS), expected, strict=True):
         assert_same_run(run, same)
 
@@ -81,7 +80,7 @@ def test_calls_from_several_threads():
 @pytest.fixture
 def ctrl_c(monkeypatch):
     """Sends a real SIGINT during the third chunk."""
-    advance, calls = runner.Runner.advance, []
+    advance, calls = Tiling.advance, []
 
     def interrupting(*arguments):
         calls.append(None)
@@ -89,7 +88,7 @@ def ctrl_c(monkeypatch):
             os.kill(os.getpid(), signal.SIGINT)
         return advance(*arguments)
 
-    monkeypatch.setattr(runner.Runner, "advance", interrupting)
+    monkeypatch.setattr(Tiling, "advance", interrupting)
     monkeypatch.setattr(job, "CHUNK_SECONDS", 1e-4)
     threads = own_threads()
     yield

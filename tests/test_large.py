@@ -72,7 +72,7 @@ def test_batch_descent_loads_the_rows():
 
 def test_data_too_large_for_the_device_is_streamed(monkeypatch):
     expected, served, serve = fit((X, y)), [], stream.Reader.serve
-    monkeypatch.setattr(_devices.Placement, "data_limit", 1000)
+    monkeypatch.setattr(_devices.Placement, "memory", 2000)
     monkeypatch.setattr(stream.Reader, "serve", lambda *a: served.append(1) or serve(*a))
     assert_same_training(fit((X, y)), expected)
     assert served

@@ -27,8 +27,8 @@ from support import (
 
 import gdjax as gd
 from gdjax import _devices
-from gdjax._host import runner
-from gdjax._host.checkpoint import checkpoint
+from gdjax._host.checkpoint import schema
+from gdjax._host.tiles import Tiling
 from gdjax._tuning import search
 
 
@@ -119,14 +119,14 @@ def test_the_budget_is_the_new_total():
 def test_an_interrupted_pruned_sweep_finishes_exactly(step, tmp_path, monkeypatch):
     grid = {"learning_rate": np.logspace(-4, 1, 16), "optimizer": [optax.sgd, optax.adam]}
     call = functools.partial(sweep, grid, epochs=50, prune=True)
-    expected, advance = call(), runner.Runner.advance
+    expected, advance = call(), Tiling.advance
 
-    def interrupting(runner, snapshot, stop):
+    def interrupting(tiling, run, start, stop):
         if stop > step:
             raise KeyboardInterrupt
-        return advance(runner, snapshot, stop)
+        return advance(tiling, run, start, stop)
 
-    monkeypatch.setattr(runner.Runner, "advance", interrupting)
+    monkeypatch.setattr(Tiling, "advance", interrupting)
     with pytest.raises(gd.Interrupted):
         call(checkpoint=tmp_path)
     monkeypatch.undo()
@@ -194,20 +194,20 @@ def stored_call(**options):
 
 def test_the_stored_format_1_still_opens(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests/checkpoint-format-1", tmp_path, dirs_exist_ok=True)
-    expected, advance, starts = stored_call(steps=40), runner.Runner.advance, []
+    expected, advance, starts = stored_call(steps=40), Tiling.advance, []
 
-    def watching(runner, snapshot, stop):
-        starts.append(snapshot.step)
-        return advance(runner, snapshot, stop)
+    def watching(tiling, run, start, stop):
+        starts.append(start)
+        return advance(tiling, run, start, stop)
 
-    monkeypatch.setattr(runner.Runner, "advance", watching)
+    monkeypatch.setattr(Tiling, "advance", watching)
     assert_same_run(stored_call(steps=40, checkpoint=tmp_path), expected, 1e-4, 1e-6)
     assert starts[0] == 17
 
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     fit(checkpoint=tmp_path)
-    monkeypatch.setattr(checkpoint, "FORMAT", 0)
+    monkeypatch.setattr(schema, "FORMAT", 0)
     with pytest.raises(ValueError, match="Upgrade"):
         fit(checkpoint=tmp_path)
 
@@ -217,7 +217,7 @@ def test_resuming_after_ctrl_c_in_the_search(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(runner.Runner, "advance", interrupt)
+        patch.setattr(Tiling, "advance", interrupt)
         with pytest.raises(gd.Interrupted) as caught:
             fit(learning_rate="auto")
     partial = caught.value.result

@@ -24,7 +24,7 @@ from support import (
 
 import gdjax as gd
 from gdjax._host import sizing
-from gdjax._host.runner import Runner
+from gdjax._host.tiles import Tiling
 
 
 def ridge(params, X, y, l2=0.0):
@@ -138,13 +138,13 @@ def test_best_refuses_unlike_runs_and_finds_none_among_diverged():
 
 
 def test_finished_runs_cost_nothing(monkeypatch):
-    lane_steps, advance = [], Runner.advance
+    lane_steps, advance = [], Tiling.advance
 
-    def counting(runner, snapshot, stop):
-        lane_steps.append(runner.lanes * (stop - snapshot.step))
-        return advance(runner, snapshot, stop)
+    def counting(tiling, run, start, stop):
+        lane_steps.append(len(run.step) * (stop - start))
+        return advance(tiling, run, start, stop)
 
-    monkeypatch.setattr(Runner, "advance", counting)
+    monkeypatch.setattr(Tiling, "advance", counting)
     rates = [1e-4, 50, 60, 70] * 16
     runs = sweep({"learning_rate": rates}, epochs=3000)
     assert 16 * 21_000 <= sum(lane_steps) < 0.3 * 64 * 21_000

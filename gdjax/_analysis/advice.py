@@ -24,7 +24,7 @@ def advice(problem: Problem, result: Result) -> Iterator[str]:
     is_plain = (
         arguments.optimizer is optax.sgd and isinstance(rate, float) and not arguments.project
     )
-    if is_plain and problem.task.plan.batch_size is None:
+    if is_plain and not problem.task.batching.size:
         # Not every loss can be differentiated twice, or in float64.
         with contextlib.suppress(Exception), jax.enable_x64(True):
             landscape = Landscape(arguments.loss, arguments.params, arguments.data)

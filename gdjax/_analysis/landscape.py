@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gdjax._core.task import Context
 from gdjax._data.data import place
 from gdjax._data.source import read, refuse_non_finite
 from gdjax._devices import Placement
@@ -37,7 +38,7 @@ class Landscape:
             self._data = dataclasses.replace(placed, row_shapes=rows)
         self._objective = Objective("loss", loss, self.layout, self._data)
         shapes = list(map(shape_of, self._leaves))
-        self._traced = self._objective.trace(shapes, self._data.rows if self._data else None)
+        self._traced = self._objective.trace(shapes, self._data.rows if self._data else 0)
         self._value = jax.jit(self._loss)
         self._gradient = jax.jit(jax.grad(self._loss))
         self._values = jax.jit(functools.partial(_map_values, self._loss))
@@ -94,7 +95,7 @@ class Landscape:
             part = point[entries.start : entries.stop]
             part = jax.lax.complex(part[::2], part[1::2]) if np.iscomplexobj(like) else part
             leaves.append(part.reshape(like.shape))
-        return self._objective(leaves, batch, {})
+        return self._objective(leaves, batch, Context({}))
 
 
 def _map_values(loss: Function, points: jax.Array, batch: Leaves) -> jax.Array:

@@ -5,15 +5,15 @@ a huge rise is a blow-up, a run that ends near its lowest loss is healthy, and i
 the run goes on: only an unstable one keeps on growing.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gdjax._core.state import NEVER
-from gdjax._host.job import Job
-from gdjax._host.runner import Snapshot, take
-from gdjax._result.status import Stop
+from gdjax._core.runner import Runner, entry, where
+from gdjax._core.state import NEVER, Run
+from gdjax._types import Array
 
 # Rises above the start, in units of the loss's scale, that need no further proof.
 _HUGE, _HUGE_AND_SOARING = 1e8, 1e4
@@ -26,122 +26,159 @@ _STAGES = 32  # The first look at a copy comes after this part of the run's leng
 _NOISE, _NOISE_IN_BATCHES = 0.05, 1.0
 
 
-def blown_up(
-    job: Job, runs: np.ndarray, history: np.ndarray, epochs: np.ndarray, end: np.ndarray
-) -> np.ndarray:
-    """Which of `runs` blew up. `end` is each run's last loss, and `epochs` its last entry."""
-    with np.errstate(all="ignore"):
-        lately = history[np.maximum(epochs - _first_stage(job, epochs), 0), job.everyone]
-        has_settled = (end <= history[0]) & (end - lately <= 1e-3 * np.abs(end))
-        runs = runs[~has_settled[runs] & (epochs[runs] > 0)]
-        verdicts = np.zeros(len(runs), bool)
-        # Runs of one length are judged together, so that none depends on the others.
-        for length in np.unique(epochs[runs]):
-            alike = epochs[runs] == length
-            losses = history[: length + 1, runs[alike]].astype(float)
-            verdicts[alike] = _judge(job, runs[alike], losses, end[runs[alike]].astype(float))
-    return runs[verdicts]
+class Course(NamedTuple):
+    """How a run's loss went."""
+
+    losses: Array  # its history
+    epochs: Array  # the last entry that counts
+    end: Array  # the loss of its last parameters
 
 
-def _first_stage(job: Job, epochs: Any) -> Any:
-    """In epochs. It has to hold some updates, also where the optimizer makes few."""
-    stages = 4 if job.problem.task.optimizer.traits.updates_in_cycles else _STAGES
-    return np.maximum(epochs // stages, 1)
+class _Signs(NamedTuple):
+    """What a course shows."""
+
+    start: Array
+    low: Array
+    peak: Array  # before the end
+    end: Array
+    growth: Array  # see `_steady_growth`
+    is_doubtful: Array
 
 
 class _Trial(NamedTuple):
-    """What the copies of some runs have to do in order to count as blown up."""
+    """What the copy of a run has to do in order to count as blown up."""
 
-    runs: np.ndarray
-    low: np.ndarray  # the lowest loss so far, from which rises are measured
-    rise: np.ndarray  # where the run ended
-    goal: np.ndarray  # the rise to reach
-    epochs: np.ndarray  # the time allowed
+    low: Array  # the lowest loss so far, from which rises are measured
+    rise: Array  # where the run ended
+    goal: Array  # the rise to reach
+    allowed: Array  # the epochs that it may take
 
 
-def _judge(job: Job, runs: np.ndarray, losses: np.ndarray, end: np.ndarray) -> np.ndarray:
-    plan, epochs = job.problem.task.plan, len(losses) - 1
-    start, low = losses[0], np.fmin.reduce(losses)
+class _Copy(NamedTuple):
+    run: Run
+    epoch: Array  # the next of the run's own epochs, whose batches it takes again
+    stage: Array  # the epochs until the next look
+    done: Array  # the epochs that it has added
+    goes_on: Array
+    is_proven: Array
+
+
+def has_blown_up(runner: Runner, is_judged: Array, run: Run, course: Course) -> Array:
+    xp, (losses, epochs, end) = runner.xp, course
+    lately = entry(xp, losses, xp.maximum(epochs - _first_stage(runner, epochs), 0))
+    has_settled = (end <= losses[..., 0]) & (end - lately <= 1e-3 * abs(end))
+    is_open = is_judged & ~has_settled & (epochs > 0)
+    judge = functools.partial(_judge, runner)
+    return runner.when(is_open, judge, xp.zeros_like(is_open), is_open, run, course)
+
+
+def _first_stage(runner: Runner, epochs: Array) -> Array:
+    """In epochs. It has to hold some updates, also where the optimizer makes few."""
+    stages = 4 if runner.task.optimizer.traits.updates_in_cycles else _STAGES
+    return runner.xp.maximum(epochs // stages, 1)
+
+
+def _judge(runner: Runner, is_open: Array, run: Run, course: Course) -> Array:
+    signs = _read_signs(runner, course)
+    is_finite = runner.xp.isfinite(signs.end)
+    is_far_up = signs.end - signs.start > _HUGE_AND_SOARING * abs(signs.start)
+    is_open = is_open & is_finite & (signs.is_doubtful | is_far_up)
+    weigh = functools.partial(_weigh, runner)
+    return runner.when(is_open, weigh, ~is_finite, is_open, run, course.epochs, signs)
+
+
+def _read_signs(runner: Runner, course: Course) -> _Signs:
+    xp, in_batches = runner.xp, runner.task.batching.size > 0
+    losses, epochs, end = course.losses.astype(float), course.epochs, course.end.astype(float)
+    time = xp.arange(losses.shape[-1])
+    counts = (time <= epochs[..., None]) & ~xp.isnan(losses)
+    lowest_entry = xp.where(counts, losses, np.inf).argmin(axis=-1)
+    start, low = losses[..., 0], entry(xp, losses, lowest_entry)
     # With mini-batches the last entry is a mean over the epoch that led up to `end`.
-    before = losses if plan.batch_size else losses[:-1]
-    growth = _steady_growth(losses)
-    is_doubtful = (growth > 0) | _ends_on_a_rise(job, losses, before, end)
-    verdicts = ~np.isfinite(end)
-    if not (is_doubtful | (end - start > _HUGE_AND_SOARING * np.abs(start))).any():
-        return verdicts
+    before = xp.where(counts & (in_batches | (time < epochs[..., None])), losses, -np.inf)
+    top_since_low = xp.where(time >= lowest_entry[..., None], before, low[..., None]).max(axis=-1)
 
-    # A start at the optimum gives no scale, but a model that knows nothing does.
-    blank = job.assess([np.zeros_like(leaf) for leaf in job.state.params], runs).loss
-    scale = np.fmax(np.fmax(np.abs(start), np.abs(np.nan_to_num(blank, posinf=0, neginf=0))), 1)
-    # Adaptive optimizers overshoot most at first; a blow-up is worst at the end.
-    peak = np.fmax.reduce(before)
-    is_soaring = (end > 2 * peak) & (peak - start > scale)
-    verdicts |= end - start > np.where(is_soaring, _HUGE_AND_SOARING, _HUGE) * scale
-
-    goal = _PROOF * np.fmax(scale, np.fmax(peak, end) - low)
-    allowed = max(_BUDGETS * epochs, math.ceil(_LEAST_STEPS / plan.steps_per_epoch))
-    needed = 2 * np.log(goal / (end - low)) / growth
-    time = np.where(needed < _STEADY_BUDGETS * allowed, np.fmax(needed, allowed), allowed)
-    doubts = is_doubtful & ~verdicts
-    trial = take(_Trial(runs, low, end - low, goal, time), doubts)
-    verdicts[doubts] = np.isin(trial.runs, _keep_growing(job, trial, epochs))
-    return verdicts
+    is_near_its_top = 2 * (end - low) > xp.maximum(top_since_low - low, 0)
+    noise = (_NOISE_IN_BATCHES if in_batches else _NOISE) * abs(low)
+    rounding = 1e3 * np.finfo(course.losses.dtype).eps ** 2 * abs(start)
+    is_over_noise = end - low > xp.fmin(noise, start - low) + rounding
+    shows_a_trend = (epochs > 2) | (end - low > abs(start))
+    growth = _steady_growth(xp, losses, lowest_entry, epochs)
+    is_doubtful = (growth > 0) | (is_near_its_top & is_over_noise & shows_a_trend)
+    return _Signs(start, low, before.max(axis=-1), end, growth, is_doubtful)
 
 
-def _ends_on_a_rise(
-    job: Job, losses: np.ndarray, before: np.ndarray, end: np.ndarray
-) -> np.ndarray:
-    start, low = losses[0], np.fmin.reduce(losses)
-    since_low = np.arange(len(before))[:, None] >= _lowest_entry(losses)
-    is_near_its_top = 2 * (end - low) > np.fmax.reduce(before - low, where=since_low, initial=0)
-    noise = (_NOISE_IN_BATCHES if job.problem.task.plan.batch_size else _NOISE) * np.abs(low)
-    rounding = 1e3 * np.finfo(job.history.loss.dtype).eps ** 2 * np.abs(start)
-    is_over_noise = end - low > np.fmin(noise, start - low) + rounding
-    shows_a_trend = (len(losses) > 3) | (end - low > np.abs(start))
-    return is_near_its_top & is_over_noise & shows_a_trend
-
-
-def _steady_growth(losses: np.ndarray) -> np.ndarray:
+def _steady_growth(xp: Any, losses: Array, lowest_entry: Array, last: Array) -> Array:
     """The logarithm of the factor by which the rise has grown in each epoch, or 0 if it varied.
 
     Too large a step multiplies the error by the same factor each time.
     """
-    last = len(losses) - 1
-    gap = np.maximum((last - _lowest_entry(losses)) // 6, 1)
-    entries = last - gap * np.arange(3, -1, -1)[:, None]
-    rises = np.diff(np.take_along_axis(losses, np.maximum(entries, 0), axis=0), axis=0)
-    earlier, later = np.diff(np.log(rises), axis=0)
-    is_steady = (entries[0] >= 0) & (np.abs(later - earlier) < 0.05 * later)
-    return np.where(is_steady, later / gap, 0)
+    gap = xp.maximum((last - lowest_entry) // 6, 1)
+    entries = last[..., None] - gap[..., None] * xp.arange(3, -1, -1)
+    rises = xp.diff(xp.take_along_axis(losses, xp.maximum(entries, 0), axis=-1))
+    growths = xp.diff(xp.log(rises))
+    earlier, later = growths[..., 0], growths[..., 1]
+    is_steady = (entries[..., 0] >= 0) & (abs(later - earlier) < 0.05 * later)
+    return xp.where(is_steady, later / gap, 0)
 
 
-def _lowest_entry(losses: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(losses, nan=np.inf).argmin(axis=0)
+def _weigh(runner: Runner, is_open: Array, run: Run, epochs: Array, signs: _Signs) -> Array:
+    xp, (start, low, peak, end, growth, is_doubtful) = runner.xp, signs
+    # A start at the optimum gives no scale, but a model that knows nothing does.
+    blank = runner.score(run.settings, [xp.zeros_like(leaf) for leaf in run.params]).loss
+    scale = xp.fmax(xp.fmax(abs(start), xp.where(xp.isfinite(blank), abs(blank), 0)), 1)
+    # Adaptive optimizers overshoot most at first; a blow-up is worst at the end.
+    is_soaring = (end > 2 * peak) & (peak - start > scale)
+    is_huge = end - start > xp.where(is_soaring, _HUGE_AND_SOARING, _HUGE) * scale
 
-
-def _keep_growing(job: Job, trial: _Trial, epochs: int) -> list[int]:
-    """The runs whose copies reach their goal. A copy is dropped once it falls behind that pace."""
-    task, per_epoch = job.problem.task, job.problem.task.plan.steps_per_epoch
-    _, copies, shown = job.state.take(trial.runs)
-    never = np.full(len(trial.runs), NEVER, np.int32)
-    copies = copies._replace(
-        settings=copies.settings._replace(gtol=np.zeros_like(copies.settings.gtol), patience=never),
-        last_step=never,
-        stop=np.full_like(never, Stop.RUNNING),
+    goal = _PROOF * xp.fmax(scale, xp.fmax(peak, end) - low)
+    least = math.ceil(_LEAST_STEPS / runner.task.batching.steps_per_epoch)
+    usual = xp.maximum(_BUDGETS * epochs.astype(float), least)
+    needed = 2 * xp.log(goal / (end - low)) / growth
+    allowed = xp.where(needed < _STEADY_BUDGETS * usual, xp.fmax(needed, usual), usual)
+    copy = _Copy(
+        run=_without_stop_rules(xp, run),
+        epoch=xp.zeros_like(epochs),
+        stage=_first_stage(runner, epochs),
+        done=xp.zeros_like(end),
+        goes_on=is_open & is_doubtful & ~is_huge,
+        is_proven=is_huge,
     )
-    counters, proven = task.optimizer.traits.counters, []
-    done, stage = 0, int(_first_stage(job, epochs))
-    while len(trial.runs):
-        first = done % epochs  # The copies take the run's batches again.
-        last = min(first + stage, epochs)
-        now, loss = job.run_copies(Snapshot(first * per_epoch, copies, shown), last * per_epoch)
-        done, stage = done + last - first, stage if counters else min(2 * stage, epochs)
-        if epochs + done > job.problem.epochs:  # A schedule must not run on past its budget.
-            for entry in counters:
-                now.runs.optimizer_state[entry] = copies.optimizer_state[entry]
-        rise = loss - trial.low
-        is_proven = (rise >= trial.goal) | (now.runs.failed_step != NEVER)
-        proven += trial.runs[is_proven].tolist()
-        keeps_pace = rise >= trial.rise * (trial.goal / trial.rise) ** (done / trial.epochs)
-        trial, (copies, shown) = take((trial, now[1:]), keeps_pace & ~is_proven)
-    return proven
+    trial, go_on = _Trial(low, end - low, goal, allowed), functools.partial(_go_on, runner)
+    return runner.repeat(lambda copy: copy.goes_on, go_on, copy, trial, epochs).is_proven
+
+
+def _without_stop_rules(xp: Any, run: Run) -> Run:
+    gtol, patience = run.settings.gtol, run.settings.patience
+    settings = run.settings._replace(
+        gtol=None if gtol is None else xp.zeros_like(gtol),
+        patience=None if patience is None else xp.full_like(patience, NEVER),
+    )
+    return run._replace(settings=settings)
+
+
+def _go_on(runner: Runner, copy: _Copy, trial: _Trial, epochs: Array) -> _Copy:
+    """One more stage. A copy is dropped once it falls behind the pace that would reach its goal."""
+    xp, batching = runner.xp, runner.task.batching
+    length = xp.where(copy.goes_on, xp.minimum(copy.stage, epochs - copy.epoch), 0)
+    first, last = (epoch * batching.steps_per_epoch for epoch in (copy.epoch, copy.epoch + length))
+    run = runner.advance(copy.run._replace(step=first, last_step=last))
+    done = copy.done + length
+
+    # A schedule must not run on past its budget.
+    counters = runner.task.optimizer.traits.counters
+    is_overtime, state = epochs + done > batching.epochs_in(runner.budget), [*run.optimizer_state]
+    for counter in counters:
+        state[counter] = where(xp, is_overtime, copy.run.optimizer_state[counter], state[counter])
+
+    rise = runner.score(run.settings, run.scored_params).loss - trial.low
+    is_proven = (rise >= trial.goal) | (run.failed_step != NEVER)
+    keeps_pace = rise >= trial.rise * (trial.goal / trial.rise) ** (done / trial.allowed)
+    return _Copy(
+        run=run._replace(optimizer_state=state),
+        epoch=(copy.epoch + length) % xp.maximum(epochs, 1),
+        stage=copy.stage if counters else copy.stage + xp.minimum(copy.stage, epochs - copy.stage),
+        done=done,
+        goes_on=keeps_pace & ~is_proven,
+        is_proven=is_proven,
+    )

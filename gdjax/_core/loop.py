@@ -1,160 +1,146 @@
-"""The compiled loop: advances one run through a chunk of steps. Pure functions."""
+"""The compiled loop: advances one run through epochs, blocks of batches, and steps."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from gdjax._core.score import all_finite
-from gdjax._core.state import Run, Scores
-from gdjax._core.step import evaluation_params, fail_unless, review, take_step
-from gdjax._data.data import slice_rows
-from gdjax._problem.task import Task
-from gdjax._types import Leaves
-
-RUNS_AXIS = "gdjax_runs"
+from gdjax._core import lockstep
+from gdjax._core.order import take_rows
+from gdjax._core.state import Records, Run, Scores
+from gdjax._core.step import end_epoch, params_to_score, pause, take_step
+from gdjax._core.task import Task, slice_rows
+from gdjax._types import Array, Leaves, PyTree
 
 
-@dataclasses.dataclass(frozen=True)
-class Geometry:
-    """The sizes that a loop is compiled for. Beyond rounding, only `own_orders` alters results."""
+class LoopShape(NamedTuple):
+    """The sizes that a loop is compiled for. They change no result beyond rounding."""
 
-    width: int  # runs in a tile
-    lockstep: bool  # whether they step together under `vmap`; if not, each takes a chunk in turn
-    block: int  # batches gathered at once
-    epochs: int  # the most that a chunk can record
-    steps: int  # the most that a chunk can record for a trajectory
-    own_orders: bool  # whether each run has a row order of its own
-
-
-class Chunk(NamedTuple):
-    start: Any
-    stop: Any
-    order: Any  # the row orders of consecutive epochs, end to end
-    order_epoch: Any  # the first of those epochs
-
-
-class Records(NamedTuple):
-    scores: Scores  # one entry for each epoch that ended in the chunk
-    trajectory: Leaves  # one entry for each step, or no leaves
+    block: int  # steps whose rows are gathered together
+    epochs: int  # the most that one call can record
+    steps: int  # the most that one call can record for a trajectory, or 0 for none
+    # Whether a block always takes all its steps, and discards those past its end. An accelerator
+    # would otherwise ask the host, after every step, whether to go on.
+    fixed_trips: bool
 
 
 class _Carry(NamedTuple):
-    step: Any
+    step: Array  # shared by all the runs under `vmap`
     run: Run
     records: Records
 
 
-def advance(task: Task, geometry: Geometry, run: Run, chunk: Chunk) -> tuple[Run, Records]:
-    """Take the steps from `chunk.start` to `chunk.stop`, or until every run has stopped."""
-    loop = _Loop(task, geometry, chunk)
-    carry = _Carry(chunk.start, run, loop.empty_records())
-    step, run, records = jax.lax.while_loop(
-        lambda carry: carry.step < loop.horizon(carry.run), loop.epoch, carry
+def advance(task: Task, shape: LoopShape, run: Run, until: Array) -> tuple[Run, Records]:
+    """Step on to `until`, unless the run stops first. The records begin after its present step."""
+    can_move = run.step < jnp.minimum(run.last_step, run.failed_step)
+    loop = _Loop(task, shape, lockstep.lowest(jnp.where(can_move, run.step, until)), until)
+    step, moved, records = jax.lax.while_loop(
+        lambda carry: carry.step < loop.horizon(carry.run),
+        loop.epoch_of_batches if task.batching.size else loop.whole_steps,
+        _Carry(loop.start, run._replace(evaluation_params=None), loop.empty_records()),
     )
-    # Checking every parameter at every step would be slow; `rewind` finds the exact step.
-    return fail_unless(all_finite(run.params), run, jnp.minimum(step, run.last_step)), records
+    step = jnp.where(can_move, jnp.minimum(step, moved.last_step), run.step)
+    return pause(task, moved, jnp.maximum(step, run.step)), records
 
 
 class _Loop(NamedTuple):
     task: Task
-    geometry: Geometry
-    chunk: Chunk
+    shape: LoopShape
+    start: Array
+    until: Array
 
-    def epoch(self, carry: _Carry) -> _Carry:
-        """Finish the current epoch, or as much of it as the chunk holds."""
-        plan, data, dataset = self.task.plan, self.task.data, carry.run.settings.dataset
-        if data is None or plan.batch_size is None:
-            return self.review(self.step(carry, data.whole(dataset) if data else []))
+    def whole_steps(self, carry: _Carry) -> _Carry:
+        """Batch descent, where each step takes all the rows and so ends an epoch."""
+        data, dataset = self.task.data, carry.run.settings.dataset
+        end = carry.step + jnp.minimum(self.until - carry.step, self.shape.block)
 
-        size, block = plan.batch_size, self.geometry.block
-        full_batches, left_over = divmod(data.rows, size)
-        epoch = carry.step // plan.steps_per_epoch
-        first_step = epoch * plan.steps_per_epoch
+        def epoch(carry: _Carry) -> _Carry:
+            return self.end_epoch(self.step(carry, data.whole(dataset) if data else [], end), end)
+
+        return self.repeat(epoch, carry, end)
+
+    def epoch_of_batches(self, carry: _Carry) -> _Carry:
+        """Finish the present epoch, or as much of it as comes before the horizon."""
+        task, settings, block = self.task, carry.run.settings, self.shape.block
+        size, per_epoch = task.batching.size, task.batching.steps_per_epoch
+        full_batches, left_over = divmod(task.batching.rows, size)
+        first_step = carry.step - jax.lax.rem(carry.step, jnp.int32(per_epoch))
         stop = self.horizon(carry.run)
         full_stop = first_step + jnp.minimum(stop - first_step, full_batches)
 
-        def order(position: jax.Array, count: int) -> jax.Array:
-            if not plan.shuffle:
-                return jnp.minimum(position + jnp.arange(count, dtype=jnp.int32), data.rows - 1)
-            offset = (epoch - self.chunk.order_epoch) * data.rows
-            rows = slice_rows(self.chunk.order, offset + position, count)
-            # XLA makes no single kernel of a loop in which several gathers read the long order.
-            return jax.lax.optimization_barrier(rows)
-
-        def rows_from(step: jax.Array, count: int) -> Leaves:
-            position = (step - first_step) * size
-            return data.take(dataset, order(position, count), order(position + count, count))
-
         def run_block(carry: _Carry) -> _Carry:
-            # Gathering one batch at a time would stall on memory.
             start = carry.step
-            if data.reader:  # The same blocks wherever a chunk begins, so that each is read once.
+            if task.data and task.data.stream_elements:
+                # The same blocks wherever a call begins, so that each is read once.
                 start -= (start - first_step) % block
-            rows = rows_from(start, block * size)
-            if block == 1:
-                return self.step(carry, rows)
             end = start + jnp.minimum(full_stop - start, block)
-            return jax.lax.while_loop(
-                lambda c: c.step < end,
-                lambda c: self.step(
-                    c, [slice_rows(x, (c.step - start) * size, size) for x in rows]
-                ),
-                carry,
-            )
+            # Gathering one batch at a time would stall on memory.
+            rows = take_rows(task, settings, start, block * size)
+
+            def step(carry: _Carry) -> _Carry:
+                return self.step(carry, slice_rows(rows, (carry.step - start) * size, size), end)
+
+            return self.repeat(step, carry, end)
 
         carry = jax.lax.while_loop(lambda c: c.step < full_stop, run_block, carry)
         if left_over:
             carry = jax.lax.while_loop(
                 lambda c: (c.step - first_step == full_batches) & (c.step < stop),
-                lambda c: self.step(c, rows_from(c.step, left_over)),
+                lambda c: self.step(c, take_rows(task, settings, c.step, left_over), stop),
                 carry,
             )
-        ended = carry.step - first_step == plan.steps_per_epoch
-        return jax.lax.cond(ended, self.review, lambda c: c, carry)
+        has_ended = carry.step - first_step == per_epoch
+        return jax.lax.cond(has_ended, lambda c: self.end_epoch(c, stop), lambda c: c, carry)
 
-    def step(self, carry: _Carry, batch: Leaves) -> _Carry:
+    def repeat(self, step: Callable[[_Carry], _Carry], carry: _Carry, end: Array) -> _Carry:
+        """Take the steps of one block."""
+        if self.shape.block == 1:
+            return step(carry)
+        if self.shape.fixed_trips:
+            carry = jax.lax.fori_loop(0, self.shape.block, lambda _, c: step(c), carry)
+            return carry._replace(step=end)
+        return jax.lax.while_loop(lambda c: c.step < end, step, carry)
+
+    def step(self, carry: _Carry, batch: Leaves, end: Array) -> _Carry:
         step, run, records = carry
-        run = self.unless_stopped(take_step(self.task, run, step, batch), run, step)
+        run = self.unless_stopped(take_step(self.task, run, step, batch), run, step, end)
         if records.trajectory:
-            params = evaluation_params(self.task, run)
-            trajectory = _write(records.trajectory, params, step - self.chunk.start)
+            params = params_to_score(self.task, run)
+            trajectory = _write(records.trajectory, params, step - self.start)
             records = records._replace(trajectory=trajectory)
         return _Carry(step + 1, run, records)
 
-    def review(self, carry: _Carry) -> _Carry:
+    def end_epoch(self, carry: _Carry, end: Array) -> _Carry:
         step, run, records = carry
-        reviewed, scores = review(self.task, run, step)
-        per_epoch = jnp.int32(self.task.plan.steps_per_epoch)
-        slot = jax.lax.div(step, per_epoch) - jax.lax.div(self.chunk.start, per_epoch) - 1
-        records = records._replace(scores=_write(records.scores, scores, slot))
-        return _Carry(step, self.unless_stopped(reviewed, run, step - 1), records)
+        scored, scores = end_epoch(self.task, run, step)
+        per_epoch = jnp.int32(self.task.batching.steps_per_epoch)
+        slot = jax.lax.div(step, per_epoch) - jax.lax.div(self.start, per_epoch) - 1
+        records = records._replace(history=_write(records.history, scores, slot))
+        return _Carry(step, self.unless_stopped(scored, run, step - 1, end), records)
 
-    def horizon(self, run: Run) -> jax.Array:
-        """The step from which no run moves in this chunk."""
-        end = jnp.minimum(run.last_step, run.failed_step)
-        if self.geometry.lockstep:
-            end = jax.lax.pmax(end, RUNS_AXIS)
-        return jnp.minimum(end, self.chunk.stop)
+    def horizon(self, run: Run) -> Array:
+        """The step from which no run moves in this call."""
+        end = lockstep.highest(jnp.minimum(run.last_step, run.failed_step))
+        return jnp.minimum(end, self.until)
 
-    def unless_stopped(self, new: Run, old: Run, step: jax.Array) -> Run:
-        """A run that has stopped stands still while those beside it go on."""
-        if not self.geometry.lockstep:
-            return new
-        moves = step < old.last_step
-        return jax.tree.map(lambda a, b: a if a is b else jax.lax.select(moves, a, b), new, old)
+    def unless_stopped(self, new: Run, old: Run, step: Array, end: Array) -> Run:
+        """A run stands still until the shared step reaches its own, and once it has stopped."""
+        moves = (old.step <= step) & (step < old.last_step)
+        moves = moves & (step < end) if self.shape.fixed_trips else lockstep.true_if_alone(moves)
+        return lockstep.select(moves, new, old)
 
     def empty_records(self) -> Records:
-        task, geometry = self.task, self.geometry
-        column = jnp.zeros(geometry.epochs, task.score_dtype)
-        scores = Scores(column, column if task.validation else None, [column] * len(task.metrics))
-        shapes = task.optimizer.param_shapes if task.plan.keeps_trajectory else []
-        return Records(scores, [jnp.zeros((geometry.steps, *x.shape), x.dtype) for x in shapes])
+        """Each has a spare last entry, where any write past its end lands."""
+        task, shape = self.task, self.shape
+        column = jnp.zeros(shape.epochs + 1, task.score_dtype)
+        history = Scores(column, column if task.validation else None, [column] * len(task.metrics))
+        kept = task.optimizer.param_shapes if shape.steps else []
+        return Records(history, [jnp.zeros((shape.steps + 1, *x.shape), x.dtype) for x in kept])
 
 
-def _write(buffers: Any, values: Any, slot: jax.Array) -> Any:
-    def write(buffer: jax.Array, value: jax.Array) -> jax.Array:
+def _write(buffers: PyTree, values: PyTree, slot: Array) -> PyTree:
+    def write(buffer: Array, value: Array) -> Array:
         return jax.lax.dynamic_update_index_in_dim(
             buffer, value, slot, 0, allow_negative_indices=False
         )

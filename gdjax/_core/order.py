@@ -1,75 +1,74 @@
-"""The order of the rows in each epoch: drawn on the host, ahead of the compiled loop."""
+"""The order of the rows in an epoch: a keyed permutation, which needs no sort and no memory.
 
-import threading
-from concurrent.futures import Executor, Future
+Picture the row numbers written on a grid, whose last line may be short. Each round rotates every
+column, and then every line, by an amount that a hash gives it. This is a Feistel network. A
+rotation loses no entry, so any count of rows is permuted exactly.
 
+Changing anything here changes every seed's orders.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from gdjax._devices import aligned_empty
+from gdjax._core.task import Settings, Task
+from gdjax._types import Leaves
 
-# Short epochs are drawn a page at a time, as making a generator costs more than shuffling them.
-# Changing this changes every seed's orders.
-_PAGE_ROWS = 2**14
-_CACHE_ROWS = 2**18
-_LONG_EPOCH_ROWS = 2**24
-
-
-def page_epochs(rows: int) -> int:
-    return max(1, _PAGE_ROWS // rows)
+_ROUNDS = 4
+# On a small grid, two rows often share a line or a column, and so stay together for longer.
+_SMALL_GRID_ROWS, _SMALL_GRID_ROUNDS = 256, 12
+# Odd multipliers that spread each bit over the others.
+_FIRST, _SECOND, _GOLDEN = np.uint32([0x7FEB352D, 0x846CA68B, 0x9E3779B9])
 
 
-def draw(seed: int, first_epoch: int, out: np.ndarray) -> None:
-    """Fill `out`, one epoch in each row. `first_epoch` starts a page."""
-    epochs, rows = out.shape
-    per_page = page_epochs(rows)
-    for done in range(0, epochs, per_page):
-        page = out[done : done + per_page]
-        generator = np.random.default_rng([seed, (first_epoch + done) // per_page])
-        # NumPy swaps 8-byte items faster, as long as they fit in the cache.
-        work = page if rows > _CACHE_ROWS else np.empty(page.shape, np.int64)
-        for first in range(0, rows, _CACHE_ROWS):
-            work[:, first : first + _CACHE_ROWS] = np.arange(first, min(rows, first + _CACHE_ROWS))
-        page[...] = generator.permuted(work, axis=1, out=work)
+def take_rows(task: Task, settings: Settings, step: jax.Array, count: int) -> Leaves:
+    """`count` rows of the data in their epoch's order, beginning with the batch of `step`."""
+    batching, per_epoch = task.batching, jnp.int32(task.batching.steps_per_epoch)
+    epoch, batch = jax.lax.div(step, per_epoch), jax.lax.rem(step, per_epoch)
+
+    def rows_from(first: jax.Array) -> jax.Array:
+        positions = jnp.minimum(first + jnp.arange(count, dtype=jnp.int32), batching.rows - 1)
+        if not batching.shuffle:
+            return positions
+        return rows_at(positions, batching.rows, settings.seed, epoch)
+
+    data: Any = task.data
+    upcoming = rows_from(batch * batching.size + count) if data.stream_elements else None
+    return data.take(settings.dataset, rows_from(batch * batching.size), upcoming)
 
 
-class Orders:
-    """Hands out windows of consecutive epochs, laid end to end, with one row for each seed."""
+def rows_at(positions: jax.Array, rows: int, seed: jax.Array, epoch: jax.Array) -> jax.Array:
+    """The rows that stand at these positions of an epoch's order."""
+    bits = ((rows - 1).bit_length() + 1) // 2
+    width = np.uint32(2**bits)
+    full_lines, last_width = np.uint32(divmod(rows, 2**bits))
 
-    def __init__(self, rows: int, window: int, padding: int, epochs: int, pool: Executor) -> None:
-        self._rows, self._window, self._padding, self._epochs = rows, window, padding, epochs
-        self._pool, self._lock = pool, threading.Lock()
-        self._drawn: dict[tuple[int, tuple[int, ...]], Future[np.ndarray]] = {}
+    def one_round(number: jax.Array, key: jax.Array) -> tuple[jax.Array, None]:
+        line, column = number >> bits, number & (width - 1)
+        line = _rotate(line, column ^ key[0], full_lines + (column < last_width))
+        column = _rotate(column, line ^ key[1], jnp.where(line < full_lines, width, last_width))
+        return (line << bits) | column, None
 
-    def get(self, seeds: tuple[int, ...], first_epoch: int) -> np.ndarray:
-        if len(seeds) > 1 and self._rows <= _PAGE_ROWS:
-            # Many tiles keep all cores busy, and each uses its window up at once.
-            return self._draw(seeds, first_epoch)
-        ahead = 0 if len(seeds) > 1 else 1 if self._rows > _LONG_EPOCH_ROWS else 2
-        last = min(self._epochs, first_epoch + ahead * self._window + 1)
-        with self._lock:
-            self._drawn = {key: x for key, x in self._drawn.items() if key[0] >= first_epoch}
-            if is_first := (first_epoch, seeds) not in self._drawn:
-                self._drawn[first_epoch, seeds] = Future()
-            for epoch in range(first_epoch + self._window, last, self._window):
-                if (epoch, seeds) not in self._drawn:
-                    self._drawn[epoch, seeds] = self._pool.submit(self._draw, seeds, epoch)
-            future = self._drawn[first_epoch, seeds]
-        if is_first:  # This thread would only wait, so it draws while the pool draws ahead.
-            try:
-                future.set_result(self._draw(seeds, first_epoch))
-            except BaseException as error:
-                future.set_exception(error)
-        return future.result()
+    keys = _round_keys(rows, seed, epoch)
+    return jax.lax.scan(one_round, positions.astype(np.uint32), keys)[0].astype(np.int32)
 
-    def _draw(self, seeds: tuple[int, ...], first_epoch: int) -> np.ndarray:
-        used = min(self._window, self._epochs - first_epoch) * self._rows
-        orders = aligned_empty((len(seeds), self._window * self._rows + self._padding), np.int32)
-        # A block may reach past the last batch; those rows are gathered but not used.
-        orders[:, used : used + self._padding] = 0
-        first_with: dict[int, int] = {}
-        for lane, seed in enumerate(seeds):
-            if first_with.setdefault(seed, lane) == lane:
-                draw(seed, first_epoch, orders[lane, :used].reshape(-1, self._rows))
-            else:
-                orders[lane, :used] = orders[first_with[seed], :used]
-        return orders
+
+def _round_keys(rows: int, seed: jax.Array, epoch: jax.Array) -> jax.Array:
+    """All that decides an epoch's order: two numbers for each round."""
+    rounds = _ROUNDS if rows >= _SMALL_GRID_ROWS else _SMALL_GRID_ROUNDS
+    salts = np.arange(1, 2 * rounds + 1, dtype=np.uint32).reshape(rounds, 2) * _GOLDEN
+    return _hash(_hash(seed + salts) + epoch.astype(np.uint32))
+
+
+def _rotate(place: jax.Array, hashed_by: jax.Array, length: jax.Array) -> jax.Array:
+    """Move `place` on by a random share of `length`, and wrap around. Dividing would be slow."""
+    place += ((_hash(hashed_by) >> 16) * length) >> 16
+    return jnp.minimum(place, place - length)  # An unsigned number below zero is huge.
+
+
+def _hash(number: jax.Array) -> jax.Array:
+    """One to one. Each of the upper 16 bits depends on all the bits given."""
+    number = (number ^ (number >> 16)) * _FIRST
+    return (number ^ (number >> 15)) * _SECOND

@@ -1,54 +1,54 @@
-"""Takes runs that stopped being finite back to their last finite step.
+"""Takes a run that stopped being finite back to its last finite step.
 
 The loop makes only cheap checks. Since it is deterministic, replaying it finds the rest.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
+from gdjax._core.fit import stop_where
+from gdjax._core.runner import Runner, where
+from gdjax._core.state import NEVER, Run, Stop
+from gdjax._types import Array
 
-from gdjax._core.state import NEVER
-from gdjax._host.runner import Runner, Snapshot, add_up, where
-from gdjax._result.status import Stop
+
+class _Search(NamedTuple):
+    good: Run  # at the latest step known to be finite
+    bad: Array  # the earliest step known not to be
+    stride: Array
 
 
-def rewind(
-    runner: Runner,
-    members: np.ndarray,
-    now: Snapshot,
-    earlier: Sequence[Snapshot],
-    check_cancelled: Callable[[], None],
-) -> Snapshot:
-    """`earlier` holds snapshots of the same tile to replay from, the latest first."""
-    bad = np.asarray(now.runs.failed_step).astype(np.int64)
-    failed = bad != NEVER
-    if not failed.any():
-        return now
-    origin, _ = runner.begin(members)
-    good, found = np.zeros_like(bad), origin
-    stride = 1
-    # The answer is nearly always just before the failure, so look back from there, then bisect.
-    while (searching := failed & (bad - good > 1)).any():
-        guess = np.where(searching, np.maximum(bad - stride, (good + bad) // 2), 0)
-        replay = next(s for s in (*earlier, origin) if s.step <= guess[searching].min())
-        replay = replay._replace(runs=replay.runs._replace(last_step=guess.astype(np.int32)))
-        while replay.step < guess.max():
-            check_cancelled()
-            replay, _ = runner.advance(replay, min(runner.reach(replay.step), int(guess.max())))
-        parts = [runner.assess(members, replay.params, x) for x in runner.score_parts]
-        finite = np.isfinite(add_up(parts).loss)
-        finite &= np.asarray(replay.runs.failed_step) == NEVER
-        found = _merge(searching & finite, replay, found)
-        good = np.where(searching & finite, guess, good)
-        bad = np.where(searching & ~finite, guess, bad)
-        stride *= 2
-    stopped = found.runs._replace(
-        last_step=good.astype(np.int32),
-        stop=np.full(len(bad), Stop.NOT_FINITE, np.int32),
-        failed_step=np.full(len(bad), NEVER, np.int32),
+def rewind(runner: Runner, run: Run, earlier: Sequence[Run] = ()) -> Run:
+    """`earlier` are copies of the run from before, which spare it a replay from its start."""
+    search = functools.partial(_last_finite, runner)
+    return runner.when(run.failed_step != NEVER, search, run, run, earlier)
+
+
+def _last_finite(runner: Runner, run: Run, earlier: Sequence[Run]) -> Run:
+    xp, failed = runner.xp, run.failed_step != NEVER
+    start, _ = runner.begin(run.settings)
+    found = runner.repeat(
+        lambda search: search.bad - search.good.step > 1,
+        functools.partial(_narrow, runner),
+        _Search(start, xp.where(failed, run.failed_step, 0), xp.ones_like(run.step)),
+        earlier,
     )
-    return _merge(failed, found._replace(runs=stopped), now)
+    return stop_where(xp, failed, found.good, Stop.NOT_FINITE)
 
 
-def _merge(chosen: np.ndarray, snapshot: Snapshot, otherwise: Snapshot) -> Snapshot:
-    return Snapshot(otherwise.step, *where(chosen, snapshot[1:], otherwise[1:]))
+def _narrow(runner: Runner, search: _Search, earlier: Sequence[Run]) -> _Search:
+    """The answer is nearly always just before the failure, so look back from there, then bisect."""
+    xp, (good, bad, stride) = runner.xp, search
+    guess = xp.maximum(bad - stride, good.step + (bad - good.step) // 2)
+    replay = good
+    for copy in earlier:
+        replay = where(xp, (replay.step < copy.step) & (copy.step <= guess), copy, replay)
+    replay = runner.advance(replay._replace(last_step=guess))
+    loss = runner.score(replay.settings, replay.scored_params).loss
+    is_finite = xp.isfinite(loss) & (replay.failed_step == NEVER) & (replay.step == guess)
+    return _Search(
+        good=where(xp, is_finite, replay, good),
+        bad=xp.where(is_finite, bad, guess),
+        stride=2 * xp.minimum(stride, NEVER // 2),
+    )

@@ -1,4 +1,4 @@
-"""Scores parameters on whole data sets, in bounded memory. Pure functions."""
+"""Scores parameters on whole data sets, in bounded memory."""
 
 import math
 from collections.abc import Callable
@@ -9,10 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from gdjax._core.state import Scores, Slope
-from gdjax._data import stream
-from gdjax._data.data import Data
-from gdjax._problem.problem import Settings
-from gdjax._problem.task import Task
+from gdjax._core.task import Batches, Context, Settings, Task
 from gdjax._types import Function, Leaves, PyTree
 
 # Batches are scored in groups of about this many numbers.
@@ -39,17 +36,29 @@ def all_finite(tree: PyTree) -> jax.Array:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
+def assess(
+    task: Task, params: Leaves, settings: Settings, start: Leaves, part: Part | None = None
+) -> Scores:
+    """All the scores of `params`, or one part of them. `start` is as for `training_loss`."""
+    loss = training_loss(task, params, settings, part, start)
+    if part is None or not (task.validation or task.metrics):
+        return scores(task, params, settings, loss)
+    zero = jnp.zeros_like(loss)
+    only_loss = Scores(loss, zero if task.validation else None, [zero] * len(task.metrics))
+    return jax.lax.cond(
+        part.first == 0, lambda: scores(task, params, settings, loss), lambda: only_loss
+    )
+
+
 def training_loss(
     task: Task, params: Leaves, settings: Settings, part: Part | None = None, start: Any = None
 ) -> Any:
-    """A model that skips bad batches needs the run's `start`, and is scored in one part."""
+    """A task that skips bad batches needs the run's `start`, and is scored in one part."""
     mean = _Mean(task, task.data, settings.dataset, settings)
     if not task.skips_bad_batches:
         return mean.of(_itself, params, part)
     loss, share = mean.of_finite_batches(_itself, params)
-    _, share_at_start = mean.of_finite_batches(
-        _itself, task.project(start) if task.project else start
-    )
+    _, share_at_start = mean.of_finite_batches(_itself, task.projected(start))
     # Batches that training itself has spoiled must count, or a broken run would score well.
     return jnp.where(share >= share_at_start * (1 - 1e-6), loss, jnp.nan)
 
@@ -63,31 +72,30 @@ def training_slope(task: Task, params: Leaves, settings: Settings) -> Slope:
 
 def scores(task: Task, params: Leaves, settings: Settings, loss: jax.Array) -> Scores:
     """A history entry, given its training loss."""
-    data, dataset = task.data, settings.dataset
+    data, dataset, context = task.data, settings.dataset, Context(settings.loss)
     validation_loss = None
     if task.validation:
         data, dataset = task.validation, settings.validation_set
         if task.validation_loss:
-            (validation_loss,) = task.validation_loss(params, data.whole(dataset), settings.loss)
+            (validation_loss,) = task.validation_loss(params, data.whole(dataset), context)
         else:
             validation_loss = _Mean(task, data, dataset, settings).of(_itself, params)
     metrics = [
-        metric(params, data.whole(dataset) if data else [], settings.loss)[0]
-        for metric in task.metrics
+        metric(params, data.whole(dataset) if data else [], context)[0] for metric in task.metrics
     ]
     return jax.tree.map(
         lambda x: x.astype(task.score_dtype), Scores(loss, validation_loss, metrics)
     )
 
 
-def grouping(task: Task, data: Data | None) -> tuple[int, int]:
+def grouping(task: Task, data: Batches | None) -> tuple[int, int]:
     """How many batches make a group, and how many groups the full batches make."""
-    size = task.plan.batch_size
-    if data is None or size is None or data.rows <= size:
+    size = task.batching.size
+    if data is None or not 0 < size < data.rows:
         return 1, 1
     loss, batches = task.score_loss[size], data.rows // size
-    budget = 4 * stream.BLOCK_ELEMENTS if data.reader else _GROUP_ELEMENTS
-    elements = loss.elements + size * data.row_elements * (4 if data.reader else 1)
+    budget = 4 * data.stream_elements if data.stream_elements else _GROUP_ELEMENTS
+    elements = loss.elements + size * data.row_elements * (4 if data.stream_elements else 1)
     groups = batches if loss.calls_python else min(batches, math.ceil(batches * elements / budget))
     group = math.ceil(batches / groups)
     return group, math.ceil(batches / group)
@@ -101,14 +109,14 @@ class _Mean(NamedTuple):
     """The mean of the loss over a data set's consecutive batches, weighted by their rows."""
 
     task: Task
-    data: Data | None
+    data: Batches | None
     dataset: jax.Array
     settings: Settings
 
     def of(self, transform: Function, params: Leaves, part: Part | None = None) -> Any:
         """`transform` applies to each group's share, so that a gradient is bounded too."""
-        data, size = self.data, self.task.plan.batch_size
-        if data is None or size is None or data.rows <= size:
+        data, size = self.data, self.task.batching.size
+        if data is None or not 0 < size < data.rows:
             batch = self.task.shared_out(data.whole(self.dataset) if data else [])
             return transform(lambda point: self._loss(point, batch))(params)
 
@@ -142,7 +150,7 @@ class _Mean(NamedTuple):
     def of_finite_batches(self, transform: Function, params: Leaves) -> tuple[Any, jax.Array]:
         """For an optimizer that ignores the other batches. Also gives their share of the rows."""
         data: Any = self.data
-        size: Any = self.task.plan.batch_size
+        size = self.task.batching.size
         batches, left_over = divmod(data.rows, size)
 
         def share(start: Any, count: int) -> Any:
@@ -164,4 +172,4 @@ class _Mean(NamedTuple):
 
     def _loss(self, params: Leaves, batch: Leaves) -> jax.Array:
         rows = len(batch[0]) if batch else 0
-        return self.task.score_loss[rows](params, batch, self.settings.loss)[0]
+        return self.task.score_loss[rows](params, batch, Context(self.settings.loss))[0]

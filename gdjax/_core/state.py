@@ -1,27 +1,47 @@
-"""What one run carries from step to step. The host stacks these along a first axis."""
+"""What one run carries from step to step. The host stacks runs along a first axis."""
 
-from typing import Any, NamedTuple
+import enum
+from typing import NamedTuple
 
 import numpy as np
 
-from gdjax._problem.problem import Settings
-from gdjax._types import Leaves
+from gdjax._core.task import Settings
+from gdjax._types import Array, Leaves
 
-NEVER = np.iinfo(np.int32).max
+NEVER = np.int32(np.iinfo(np.int32).max)
+
+
+class Stop(enum.IntEnum):
+    """Why a run stopped. Checkpoints hold these numbers, so each keeps its meaning."""
+
+    RUNNING = 0
+    COMPLETED = 1
+    CONVERGED = 2
+    MAX_STEPS = 3
+    NO_IMPROVEMENT = 4
+    CALLBACK = 5
+    NOT_FINITE = 6
+    BAD_START = 7
+    BLEW_UP = 8
+    PRUNED = 9
+    BAD_INPUT = 10  # found in traced values, where nothing can raise
+
+
+DIVERGED = Stop.NOT_FINITE, Stop.BAD_START, Stop.BLEW_UP, Stop.BAD_INPUT
 
 
 class Slope(NamedTuple):
-    loss: Any
+    loss: Array
     gradient: Leaves
 
 
 class Sum(NamedTuple):
     """Kahan's running sum: plain float32 would lose the small terms of a long epoch."""
 
-    total: Any
-    error: Any
+    total: Array
+    error: Array
 
-    def add(self, term: Any) -> "Sum":
+    def add(self, term: Array) -> "Sum":
         corrected = term - self.error
         total = self.total + corrected
         return Sum(total, (total - self.total) - corrected)
@@ -29,31 +49,58 @@ class Sum(NamedTuple):
 
 class Best(NamedTuple):
     params: Leaves
-    validation_loss: Any
-    epoch: Any
+    validation_loss: Array
+    epoch: Array
 
 
 class Run(NamedTuple):
     settings: Settings
+    step: Array  # the updates done; a loop sets it only as it ends
     params: Leaves
     optimizer_state: Leaves
+    evaluation_params: Leaves | None  # of an optimizer that is scored away from where it steps
     slope: Slope | None  # at `params`, where batch descent's next step can reuse its score
     epoch_loss: Sum  # of this epoch's batch losses, each weighted by its share of the rows
-    best: Best | None
-    last_step: Any  # the run stands still from this step on
-    stop: Any  # why it does, as a `Stop`
-    failed_step: Any  # the first step known not to be finite
-    skipped: Any | None  # the share of this epoch's rows in batches that the optimizer ignored
+    skipped: Array | None  # the share of this epoch's rows in batches that the optimizer ignored
+    best: Best | None  # with patience
+    last_step: Array  # the run stands still from this step on
+    stop: Array  # why it does, as a `Stop`
+    failed_step: Array  # the first step known not to be finite
+
+    @property
+    def scored_params(self) -> Leaves:
+        """The parameters to score and return."""
+        return self.evaluation_params or self.params
 
 
 class Scores(NamedTuple):
-    """One entry of the history."""
+    """One entry of the history, or many along a last axis."""
 
-    loss: Any
-    validation_loss: Any | None
-    metrics: list[Any]
+    loss: Array
+    validation_loss: Array | None
+    metrics: list[Array]
 
     @property
-    def deciding(self) -> Any:
+    def deciding(self) -> Array:
         """The validation loss, or else the loss."""
         return self.loss if self.validation_loss is None else self.validation_loss
+
+
+class Records(NamedTuple):
+    """What runs leave behind as they go. Time is the first axis after that of the runs."""
+
+    history: Scores  # an entry for each epoch
+    trajectory: Leaves  # an entry for each step, or no leaves
+
+
+class Ending(NamedTuple):
+    """The numbers of a result."""
+
+    params: Leaves  # the best or the last
+    loss: Array  # of `params`
+    validation_loss: Array | None
+    end_loss: Array  # of the last parameters
+    stop: Array
+    steps: Array
+    epochs: Array
+    records: Records  # from the start on; entries past `epochs` and `steps` mean nothing

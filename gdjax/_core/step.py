@@ -1,46 +1,46 @@
-"""The update rule and the stop rules, for one run. Pure functions."""
+"""The update rule and the stop rules, for one run."""
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from gdjax._core import score
-from gdjax._core.state import NEVER, Best, Run, Scores, Sum
-from gdjax._problem.problem import Settings
-from gdjax._problem.task import Task
-from gdjax._result.status import Stop
-from gdjax._types import Leaves
+from gdjax._core.state import NEVER, Best, Run, Scores, Stop, Sum
+from gdjax._core.task import Context, Settings, Task
+from gdjax._types import Array, Leaves
 
 
 def begin(task: Task, params: Leaves, settings: Settings) -> tuple[Run, Scores]:
-    """The state at step 0, and the first entry of the history."""
-    params = _project(task, params)
-    zero, never = jnp.zeros((), task.score_dtype), jnp.int32(NEVER)
+    """The state at step 0, and its scores. With mini-batches, `fit.init` fills in their loss."""
+    params = task.projected(params)
+    zero, step, never = jnp.zeros((), task.score_dtype), jnp.int32(0), jnp.int32(NEVER)
     run = Run(
         settings=settings,
+        step=step,
         params=params,
         optimizer_state=task.optimizer.init(params, settings.optimizer),
+        evaluation_params=None,
         slope=None,
         epoch_loss=Sum(zero, zero),
-        best=Best(params, zero + jnp.inf, jnp.int32(0)) if task.plan.keeps_best else None,
+        skipped=zero if task.skips_bad_batches else None,
+        best=None if settings.patience is None else Best(params, zero + jnp.inf, step),
         last_step=never,
         stop=jnp.int32(Stop.RUNNING),
         failed_step=never,
-        skipped=zero if task.skips_bad_batches else None,
     )
-    return review(task, run, jnp.int32(0))
+    run, scores = end_epoch(task, run, step)
+    return pause(task, run, step), scores
 
 
-def take_step(task: Task, run: Run, step: jax.Array, batch: Leaves) -> Run:
+def take_step(task: Task, run: Run, step: Array, batch: Leaves) -> Run:
     """Move from iterate `step` to the next."""
-    plan, settings = task.plan, run.settings
+    settings = run.settings
     rows, batch = len(batch[0]) if batch else 0, task.shared_out(batch)
-    key = [jax.random.fold_in(jax.random.key(settings.seed), step)] if plan.takes_key else []
+    key = jax.random.fold_in(jax.random.key(settings.seed), step) if task.takes_key else None
+    step_loss, context = task.step_loss[rows], Context(settings.loss, key)
 
-    step_loss, inputs = task.step_loss[rows], (batch, settings.loss, *key)
-
-    def objective(params: Leaves) -> jax.Array:
-        return step_loss(params, *inputs)[0]
+    def objective(params: Leaves) -> Array:
+        return step_loss(params, batch, context)[0]
 
     loss, gradient = run.slope or score.value_and_gradient(objective)(run.params)
     params, optimizer_state = task.optimizer.step(
@@ -50,28 +50,29 @@ def take_step(task: Task, run: Run, step: jax.Array, batch: Leaves) -> Run:
         loss,
         gradient,
         rows,
-        (step_loss.captured, *inputs),
+        (step_loss.captured, batch, context),
     )
-    run = run._replace(params=_project(task, params), optimizer_state=optimizer_state)
+    run = run._replace(params=task.projected(params), optimizer_state=optimizer_state)
     if task.optimizer.traits.skips_bad_batches:
-        skipped = ~jnp.isfinite(loss)
-        loss = jnp.where(skipped, 0, loss)
-        if plan.rows and run.skipped is not None:
-            run = run._replace(skipped=run.skipped + jnp.where(skipped, rows / plan.rows, 0))
-    if plan.rows and plan.batch_size:
-        run = run._replace(epoch_loss=run.epoch_loss.add(loss * (rows / plan.rows)))
-    return run if run.slope else fail_unless(jnp.isfinite(loss), run, step)
+        is_skipped = ~jnp.isfinite(loss)
+        loss = jnp.where(is_skipped, 0, loss)
+        if run.skipped is not None:
+            share = jnp.where(is_skipped, rows / task.batching.rows, 0)
+            run = run._replace(skipped=run.skipped + share)
+    if task.batching.size:
+        run = run._replace(epoch_loss=run.epoch_loss.add(loss * (rows / task.batching.rows)))
+    return run if run.slope else _fail_unless(jnp.isfinite(loss), run, step)
 
 
-def review(task: Task, run: Run, step: jax.Array) -> tuple[Run, Scores]:
-    """End an epoch: score iterate `step`, and apply the stop rules."""
-    plan, settings = task.plan, run.settings
-    params = evaluation_params(task, run)
-    reusable = not (plan.batch_size or plan.takes_key or task.optimizer.evaluates_elsewhere)
+def end_epoch(task: Task, run: Run, step: Array) -> tuple[Run, Scores]:
+    """Score iterate `step`, and apply the stop rules."""
+    settings, params = run.settings, params_to_score(task, run)
+    # In plain batch descent, the score and the next step need the very same evaluation.
+    reusable = not (task.batching.size or task.takes_key or task.optimizer.evaluates_elsewhere)
     slope = None
-    if reusable or plan.checks_gradient:
+    if reusable or settings.gtol is not None:
         slope = score.training_slope(task, params, settings)
-    if plan.batch_size:
+    if task.batching.size:
         loss = run.epoch_loss.total
         if run.skipped is not None:
             is_empty = (loss == 0) & (run.skipped > 0.99)
@@ -80,51 +81,65 @@ def review(task: Task, run: Run, step: jax.Array) -> tuple[Run, Scores]:
         run = run._replace(epoch_loss=epoch_loss, skipped=skipped)
     else:
         loss = slope.loss if slope else score.training_loss(task, params, settings)
-        run = fail_unless(jnp.isfinite(loss), run._replace(slope=slope if reusable else None), step)
+        run = _fail_unless(
+            jnp.isfinite(loss), run._replace(slope=slope if reusable else None), step
+        )
     scores = score.scores(task, params, settings, loss)
 
     if run.best:
-        epoch = step // plan.steps_per_epoch
-        improved = scores.validation_loss < run.best.validation_loss
+        epoch = step // task.batching.steps_per_epoch
+        improved = improves(run.best, scores)
         best = optax.tree.where(improved, Best(params, scores.validation_loss, epoch), run.best)
-        stale = epoch - best.epoch >= settings.patience
-        run = _stop_if(stale, run._replace(best=best), step, Stop.NO_IMPROVEMENT)
-    if slope and plan.checks_gradient:
-        flat = _gradient_norm(task, params, slope.gradient) < settings.gtol
-        run = _stop_if(flat, run, step, Stop.CONVERGED)
+        is_stale = epoch - best.epoch >= settings.patience
+        run = _stop_if(is_stale, run._replace(best=best), step, Stop.NO_IMPROVEMENT)
+    if slope and settings.gtol is not None:
+        is_flat = _norm(projected_gradient(task, params, slope.gradient)) < settings.gtol
+        run = _stop_if(is_flat, run, step, Stop.CONVERGED)
     return run, scores
 
 
-def evaluation_params(task: Task, run: Run) -> Leaves:
-    """The parameters to score and return."""
+def pause(task: Task, run: Run, step: Array) -> Run:
+    """Bring up to date what would be too slow to keep so at every step."""
+    params = params_to_score(task, run)
+    evaluation_params = params if task.optimizer.evaluates_elsewhere else None
+    run = run._replace(step=step, evaluation_params=evaluation_params)
+    # `rewind` finds the exact step at which they stopped being finite.
+    return _fail_unless(score.all_finite(run.params), run, step)
+
+
+def improves(best: Best, scores: Scores) -> Array:
+    return scores.deciding < best.validation_loss
+
+
+def params_to_score(task: Task, run: Run) -> Leaves:
     if not task.optimizer.evaluation_params:
         return run.params
-    return _project(task, task.optimizer.evaluation_params(run.params, run.optimizer_state))
+    return task.projected(task.optimizer.evaluation_params(run.params, run.optimizer_state))
 
 
-def fail_unless(finite: jax.Array, run: Run, step: jax.Array) -> Run:
+def projected_gradient(task: Task, params: Leaves, gradient: Leaves) -> Leaves:
+    """The part of the gradient that `project` lets a step follow. It is zero at a minimum."""
+    if not task.project:
+        return gradient
+    landing = task.project(optax.tree.sub(params, gradient))
+    # Where the projection changed nothing, subtracting would round a small gradient to zero.
+    return [
+        jnp.where(new == old - slope, slope, old - new)
+        for new, old, slope in zip(landing, params, gradient, strict=True)
+    ]
+
+
+def _norm(leaves: Leaves) -> Array:
+    # Squares of small numbers underflow in half precision.
+    return optax.tree.norm([x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in leaves])
+
+
+def _fail_unless(finite: Array, run: Run, step: Array) -> Run:
     return run._replace(failed_step=jnp.minimum(run.failed_step, jnp.where(finite, NEVER, step)))
 
 
-def _stop_if(condition: jax.Array, run: Run, step: jax.Array, reason: Stop) -> Run:
+def _stop_if(condition: Array, run: Run, step: Array, reason: Stop) -> Run:
     return run._replace(
         last_step=jnp.where(condition, step, run.last_step),
         stop=jnp.where(condition, jnp.int32(reason), run.stop),
     )
-
-
-def _project(task: Task, params: Leaves) -> Leaves:
-    return task.project(params) if task.project else params
-
-
-def _gradient_norm(task: Task, params: Leaves, gradient: Leaves) -> jax.Array:
-    if task.project:
-        landing = task.project(optax.tree.sub(params, gradient))
-        # Where the projection changed nothing, subtracting would round a small gradient to zero.
-        gradient = [
-            jnp.where(new == old - slope, slope, old - new)
-            for new, old, slope in zip(landing, params, gradient, strict=True)
-        ]
-    # Squares of small numbers underflow in half precision.
-    wide = [leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32)) for leaf in gradient]
-    return optax.tree.norm(wide)

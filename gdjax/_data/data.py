@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gdjax._core.task import slice_rows
 from gdjax._data import columns, stream
 from gdjax._data.source import Source, stacked
 from gdjax._devices import Placement
@@ -22,7 +23,7 @@ MAX_LOADED_BYTES = 8 * 2**30
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """Data sets of one shape. Several are stacked along a first axis, and `dataset` picks one."""
+    """The core's `Batches`, for arrays. Several data sets are stacked along a first axis."""
 
     arrays: Leaves  # with a reader, only its handle
     structure: Any = dataclasses.field(metadata={"static": True})
@@ -40,8 +41,8 @@ class Data:
         return max(1, sum(math.prod(row.shape) for row in self.row_shapes))
 
     @property
-    def elements(self) -> int:
-        return self.rows * self.row_elements
+    def stream_elements(self) -> int | None:
+        return stream.BLOCK_ELEMENTS if self.reader else None
 
     def batch_shapes(self, rows: int) -> Leaves:
         return [shape_of(row, (rows, *row.shape)) for row in self.row_shapes]
@@ -60,10 +61,9 @@ class Data:
         if self.reader or self.datasets > 1:
             rows = start + jnp.arange(count, dtype=jnp.int32)
             return self.take(dataset, rows, jnp.minimum(rows + count, self.rows - 1))
-        return [slice_rows(x, start, count) for x in self.arrays]
+        return slice_rows(self.arrays, start, count)
 
     def take(self, dataset: Any, rows: jax.Array, upcoming: jax.Array | None = None) -> Leaves:
-        """`upcoming` are the rows likely to be wanted next, which a stream reads meanwhile."""
         if self.reader:
             upcoming = rows if upcoming is None else upcoming
             return stream.fetch(self.arrays[0], rows, upcoming, self.batch_shapes(len(rows)))
@@ -72,10 +72,6 @@ class Data:
             x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
             for x in self.arrays
         ]
-
-
-def slice_rows(array: jax.Array, start: Any, count: int) -> jax.Array:
-    return jax.lax.dynamic_slice_in_dim(array, start, count, allow_negative_indices=False)
 
 
 def place(sources: Sequence[Source], placement: Placement, *, in_batches: bool) -> Data:
@@ -88,7 +84,7 @@ def place(sources: Sequence[Source], placement: Placement, *, in_batches: bool) 
     on_disk = any(map(columns.is_on_disk, first.arrays))
     reader = None
     can_stream = in_batches and len(sources) == 1 and len(placement.devices) == 1
-    if can_stream and (on_disk or size > placement.data_limit):
+    if can_stream and (on_disk or size > placement.memory / 2):
         reader = stream.Reader(first)
         arrays = [np.int32(reader.handle)]
     elif on_disk and size > MAX_LOADED_BYTES:

@@ -9,14 +9,17 @@ import numpy as np
 
 from gdjax._host import explain
 from gdjax._host.checkpoint.checkpoint import Checkpoint
+from gdjax._host.conclude import conclude
 from gdjax._host.job import Job
 from gdjax._host.progress import Progress
-from gdjax._host.resume import Earlier, carry_on, saved_rates
-from gdjax._host.verdict import conclude
+from gdjax._host.resume import SavedWork, carry_on, saved_rates
 from gdjax._host.workers import Workers
 from gdjax._problem.problem import Problem
-from gdjax._result.result import Interrupted, Outcome, SaveError
-from gdjax._tuning.search import with_chosen_rates
+from gdjax._result.errors import Interrupted, SaveError
+from gdjax._result.outcome import Outcome
+
+# Gives a problem whose rate is "auto" its rates, and reports each chunk of its trials.
+RateSearch = Callable[[Problem, Workers, Callable[[Job], None]], Problem]
 
 
 class Pauses(NamedTuple):
@@ -32,8 +35,16 @@ class Finished(NamedTuple):
     error: BaseException | None  # what cut the work short, for the caller to raise with the result
 
 
-def solve(problems: Sequence[Problem], pauses: Pauses, earlier: Earlier | None = None) -> Finished:
+def solve(
+    problems: Sequence[Problem],
+    pauses: Pauses,
+    choose_rates: RateSearch,
+    earlier: SavedWork | None = None,
+) -> Finished:
     """`earlier` is work to carry on from, for a lone run."""
+    for problem in problems:
+        for check in problem.integer_checks():
+            check.refuse()
     arguments = problems[0].arguments
     jobs: list[Job] = []
     progress = Progress(arguments.progress)
@@ -51,10 +62,10 @@ def solve(problems: Sequence[Problem], pauses: Pauses, earlier: Earlier | None =
             if rates is not None:
                 problem = problem.at_rates(runs, rates)
             elif search:
-                problem = with_chosen_rates(problem, workers, progress.update_search)
+                problem = choose_rates(problem, workers, progress.update_search)
         job = Job(problem, workers)
         explain.refuse_bad_start(job)
-        if earlier and (earlier.saved.state.step or not problem.auto):
+        if earlier and (earlier.step or not problem.auto):
             carry_on(job, earlier, "resume")
         return job
 

@@ -7,7 +7,6 @@ from typing import Any, Self, TypeVar
 
 import jax
 
-from gdjax._devices import cores
 from gdjax._problem.problem import Problem
 from gdjax._tracing import jax_settings
 
@@ -18,11 +17,10 @@ Value = TypeVar("Value")
 class Workers:
     def __init__(self, problems: Sequence[Problem]) -> None:
         self.count = problems[0].arguments.devices.threads
-        self._readers = [reader for problem in problems for reader in problem.task.readers]
+        self._readers = [reader for problem in problems for reader in problem.readers]
         self._calls_python = any(problem.task.calls_python for problem in problems)
-        # Tiles wait for row orders, so the two cannot share threads.
-        self.shuffler = ThreadPoolExecutor(max(1, cores() - 1))
         self._pool = ThreadPoolExecutor(self.count)
+        self._thread = threading.local()
         self._cancelled = threading.Event()
         self._x64 = jax.config.jax_enable_x64  # may be set for this thread alone
 
@@ -31,17 +29,19 @@ class Workers:
 
     def __exit__(self, *exception: Any) -> None:
         self._pool.shutdown(cancel_futures=True)
-        self.shuffler.shutdown(cancel_futures=True)
         for reader in self._readers:
             reader.rest()
 
     def map(self, function: Callable[[Item], Value], items: Sequence[Item]) -> list[Value]:
         """On Ctrl-C or an error, drops what has not started and waits for the rest."""
+        if getattr(self._thread, "is_worker", False):  # It would wait for itself.
+            return list(map(function, items))
         # Ctrl-C would get lost if it met this thread inside a callback, such as a stream's.
         if len(items) == 1 and not (self._readers or self._calls_python):
             return [function(items[0])]
 
         def call(item: Item) -> Value:
+            self._thread.is_worker = True
             self.check_cancelled()
             with jax.enable_x64(self._x64), jax_settings.suspended():
                 return function(item)

@@ -1,4 +1,4 @@
-"""The options that `minimize` and `sweep` share, and their checks."""
+"""The arguments that `minimize` and `sweep` share, and their checks."""
 
 import dataclasses
 import math
@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gdjax._devices import Placement
+from gdjax._tracing.traced import has_tracer
 from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
 
 
@@ -80,7 +82,12 @@ def check_arguments(arguments: Mapping[str, Any]) -> Arguments:
 def scalar(value: Any) -> Any:
     """The Python number in a NumPy or JAX scalar; anything else as it is."""
     is_scalar = isinstance(value, np.ndarray | np.generic | jax.Array) and value.ndim == 0
-    return value.item() if is_scalar else value
+    return value.item() if is_scalar and not has_tracer(value) else value
+
+
+def is_traced_scalar(value: Any, *kinds: Any) -> bool:
+    is_scalar = isinstance(value, jax.core.Tracer) and value.ndim == 0
+    return is_scalar and any(jnp.issubdtype(value.dtype, kind) for kind in kinds)
 
 
 def is_real(value: Any) -> bool:
@@ -88,6 +95,7 @@ def is_real(value: Any) -> bool:
 
 
 def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    _refuse_traced(name, value)
     value = scalar(value)
     if not (is_real(value) and least <= value <= most and value % 1 == 0):
         bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
@@ -96,7 +104,10 @@ def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> i
     return int(value)
 
 
-def non_negative(name: str, value: Any, alternatives: str = "") -> float:
+def non_negative(name: str, value: Any, alternatives: str = "") -> Any:
+    """A float, which may be traced."""
+    if is_traced_scalar(value, jnp.floating, jnp.integer):
+        return value
     value = scalar(value)
     if not (is_real(value) and 0 <= value < math.inf):
         kind = ValueError if is_real(value) or isinstance(value, str) else TypeError
@@ -105,9 +116,18 @@ def non_negative(name: str, value: Any, alternatives: str = "") -> float:
 
 
 def flag(name: str, value: Any) -> bool:
+    _refuse_traced(name, value)
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, but got {value!r:.60}.")
     return bool(value)
+
+
+def _refuse_traced(name: str, value: Any) -> None:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} cannot be a traced value, as it shapes the compiled code. Give a plain Python "
+            "value, or name it in jax.jit's static_argnames."
+        )
 
 
 def function(name: str, value: Any) -> None:

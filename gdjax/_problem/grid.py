@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import optax
 
-from gdjax._problem.arguments import Arguments, non_negative, scalar, whole_number
+from gdjax._problem.arguments import Arguments, is_traced_scalar, non_negative, scalar, whole_number
 from gdjax._problem.objective import parameters_of
 from gdjax._problem.params import identity, in_native_order
 from gdjax._problem.protocol import is_ready
@@ -229,7 +229,7 @@ def _checked_value(name: str, value: Any) -> Any:
         if value is None or callable(value) or (isinstance(value, str) and value == "auto"):
             return value
         return non_negative(name, value, ", an optax schedule or 'auto' (gd.sweep takes several)")
-    if name == "seed":
+    if name == "seed" and not is_traced_scalar(value, np.integer):
         return whole_number(name, value, 0, 2**32 - 1)
     if name == "batch_size" and value is not None:
         return whole_number(name, value, 1)

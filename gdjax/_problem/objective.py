@@ -1,4 +1,4 @@
-"""Calls a user's loss or metric in the way that its signature asks for."""
+"""Gives a user's loss or metric, whatever its signature, the one that the core calls."""
 
 import dataclasses
 import functools
@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gdjax._core.task import Context
 from gdjax._data.data import Data
 from gdjax._problem.guards.broadcast import refuse_accidental_broadcast
 from gdjax._problem.params import Layout
-from gdjax._problem.recipe import traced_once
 from gdjax._tracing.traced import Traced, float_shape, trace
 from gdjax._types import Function, Leaves
 
@@ -85,14 +85,13 @@ class Objective:
         ignored = frozenset(self.varying) - shared
         return dataclasses.replace(scorer, fixed=fixed, varying=self.varying, ignored=ignored)
 
-    def __call__(
-        self, params: Leaves, batch: Leaves, keywords: Mapping[str, Any], key: Any = None
-    ) -> jax.Array:
-        """Without `key` it scores: an optional key is left out, and a required one is fixed."""
+    def __call__(self, params: Leaves, batch: Leaves, context: Context) -> jax.Array:
+        """Without a key it scores: an optional key is left out, and a required one is fixed."""
         tree = self.layout.rebuild(self.layout.as_given(params))
         arguments = tree, *(self.data.arguments(batch) if self.data else ())
-        keywords = {k: x for k, x in {**self.fixed, **keywords}.items() if k not in self.ignored}
-        wanted = self.key_parameter
+        given = {**self.fixed, **context.keywords}
+        keywords = {name: value for name, value in given.items() if name not in self.ignored}
+        key, wanted = context.key, self.key_parameter
         if wanted and (key is not None or wanted.default is wanted.empty):
             keywords["key"] = jax.random.key(0) if key is None else key
         try:
@@ -103,28 +102,15 @@ class Objective:
             raise
         return self._one_number(value)
 
-    def trace(self, params: Leaves, rows: int | None, *, training: bool = False) -> Traced:
-        """For batches of `rows` rows: `traced(params, batch, keywords[, key])`."""
-        row_shapes = self.data.row_shapes if self.data else ()
-        # The function can call the methods of what holds its arrays, so that needs a recipe too.
-        holders = (
-            self.layout.rebuild([None] * len(params)),
-            self.data and self.data.arguments([0] * len(row_shapes)),
-        )
-        inputs = self.name, self.function, holders, self.fixed, self.varying, training
-        shapes = self.layout.structure, self.layout.dtypes, tuple(params), row_shapes, rows
-        return traced_once(
-            lambda: self._trace(params, rows, training), inputs, (shapes, self.ignored)
-        )
-
-    def _trace(self, params: Leaves, rows: int | None, training: bool) -> Traced:
+    def trace(self, params: Leaves, rows: int, *, training: bool = False) -> Traced:
+        """For batches of `rows` rows, or 0 without data: `traced(params, batch, context)`."""
         keywords = {name: float_shape() for name in self.varying}
         # A fresh function, or JAX would remember the shape under another generator.
-        key = [jax.eval_shape(lambda: jax.random.key(0))] if training and self.key_parameter else []
+        key = jax.eval_shape(lambda: jax.random.key(0)) if training and self.key_parameter else None
 
-        def trace_for(rows: int | None) -> Traced:
-            batch = self.data.batch_shapes(rows) if self.data and rows else []
-            return trace(self.name, self, params, batch, keywords, *key)
+        def trace_for(rows: int) -> Traced:
+            batch = self.data.batch_shapes(rows) if self.data else []
+            return trace(self.name, self, params, batch, Context(keywords, key))
 
         traced = trace_for(rows)
         refuse_accidental_broadcast(self.name, traced, rows, trace_for)

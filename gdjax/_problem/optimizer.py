@@ -3,87 +3,24 @@
 import contextlib
 import dataclasses
 import functools
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from gdjax._core.optimizer import Optimizer, Traits
 from gdjax._problem import protocol
 from gdjax._problem.guards.gradients import have_gradients
 from gdjax._problem.params import Layout
-from gdjax._problem.recipe import traced_once
 from gdjax._problem.schedules import Schedule, schedules_in
-from gdjax._tracing.traced import Traced, bytes_of, float_shape, shape_of, trace
+from gdjax._tracing.traced import Traced, float_shape, shape_of, trace
 from gdjax._types import Leaves, OptimizerLike, PyTree
 
 _NAME = "The optimizer or its schedule"
 _MOST_WIDENINGS = 8
 _CYCLE_FIELDS = ".mini_step", ".steps_since_sync"  # of optax.MultiSteps and optax.contrib.sam
-
-
-class Traits(NamedTuple):
-    param_shapes: tuple[jax.ShapeDtypeStruct, ...]
-    state_shapes: tuple[jax.ShapeDtypeStruct, ...]
-    state_kinds: tuple[str, ...]
-    counters: tuple[int, ...]  # the entries of the state that a schedule may count steps in
-    updates_in_cycles: bool  # as optax.MultiSteps does
-    moves: tuple[bool, ...]  # for each array, whether the loss gives it a gradient
-    skips_bad_batches: bool
-    adds_raw_gradient: bool  # to some array, as optax.masked does to those that it leaves out
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Optimizer:
-    """Functions of each run's floats, so that a new rate compiles nothing.
-
-    Its state is a flat list of plain arrays, which the host can stack and slice.
-    """
-
-    init: Traced  # (params, floats) -> state
-    # (params, state, floats, value, gradient, what the loss takes) -> params, state. One that calls
-    # the loss has an entry for each row count of a batch. Any other has one entry, under None.
-    updates: dict[Any, Traced]
-    evaluation_params: Traced | None  # (params, state) -> the parameters to score and return
-    lowest_rate: Traced | None  # (step, floats) -> the lowest rate of its schedules
-    traits: Traits = dataclasses.field(metadata={"static": True})
-
-    @property
-    def param_shapes(self) -> Leaves:
-        return list(self.traits.param_shapes)
-
-    @property
-    def bytes_per_run(self) -> int:
-        """Of the parameters and the state."""
-        return max(1, bytes_of(self.traits.param_shapes + self.traits.state_shapes))
-
-    @property
-    def calls_loss(self) -> bool:
-        return None not in self.updates
-
-    @property
-    def evaluates_elsewhere(self) -> bool:
-        return self.evaluation_params is not None
-
-    def step(
-        self,
-        params: Leaves,
-        state: Leaves,
-        floats: Mapping[str, Any],
-        value: jax.Array,
-        gradient: Leaves,
-        rows: int = 0,
-        loss_inputs: tuple[Any, ...] = (),
-    ) -> tuple[Leaves, Leaves]:
-        """`loss_inputs` are what the loss captured, and its arguments after the parameters."""
-        if not self.calls_loss:
-            results = self.updates[None](params, state, floats, value, gradient, ())
-        else:
-            results = self.updates[rows](params, state, floats, value, gradient, loss_inputs)
-        return results[: len(params)], results[len(params) :]
 
 
 class Choice(NamedTuple):
@@ -96,18 +33,7 @@ class Choice(NamedTuple):
     def trace(
         self, layout: Layout, shapes: Leaves, losses: Mapping[int, Traced], *, projects: bool
     ) -> Optimizer:
-        trained = tuple(leaf is None for leaf in layout.fixed)
-        loss_keys = tuple((rows, loss.key) for rows, loss in losses.items())
-        key = layout.structure, trained, tuple(shapes), loss_keys, projects
-        # A user's code could call the methods of the parameters' classes, which no recipe covers.
-        # An opaque loss has none either.
-        inputs = tuple(self), [loss.opaque for loss in losses.values()]
-        return traced_once(
-            lambda: _Tracer(self, layout, shapes, losses, projects).trace(),
-            inputs,
-            key,
-            optax_only=True,
-        )
+        return _Tracer(self, layout, shapes, losses, projects).trace()
 
 
 class _CallsLoss(Exception):
@@ -156,7 +82,7 @@ class _Tracer:
             moves=self.moves,
             param_shapes=tuple(self.shapes),
             state_shapes=tuple(self.flat_state),
-            state_kinds=tuple(re.findall(r"namedtuple\[(\w+)\]", str(self.structure))),
+            state_kinds=tuple(_class_names(self.structure)),
             skips_bad_batches=protocol.skips_bad_batches(self.state),
             adds_raw_gradient=self.adds_raw_gradient,
         )
@@ -256,6 +182,15 @@ class _Tracer:
         pairs = zip(state, jax.tree.leaves(self.state), strict=True)
         leaves = [_as_key(x, shape.dtype) if _is_key(shape) else x for x, shape in pairs]
         return jax.tree.unflatten(self.structure, leaves)
+
+
+def _class_names(structure: Any) -> Iterator[str]:
+    """Those of the named tuples in a state, such as ScaleByAdamState, from the outside in."""
+    kind, _ = structure.node_data() or (type(None), None)
+    if issubclass(kind, tuple) and kind is not tuple:
+        yield kind.__name__
+    for child in structure.children():
+        yield from _class_names(child)
 
 
 def _as_arrays(state: PyTree) -> PyTree:

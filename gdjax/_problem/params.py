@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gdjax._core.state import Ending
 from gdjax._data.columns import native, to_array
-from gdjax._types import Leaves, PyTree
+from gdjax._types import Array, Leaves, PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Layout:
             return trained
         with np.errstate(over="ignore"):
             return [leaf.astype(dtype) for leaf, dtype in zip(trained, self.dtypes, strict=True)]
+
+    def ending_as_given(self, ending: Ending) -> Ending:
+        trajectory = ending.records.trajectory
+        records = ending.records._replace(trajectory=trajectory and self.as_given(trajectory))
+        return ending._replace(params=self.as_given(ending.params), records=records)
 
     def rebuild(self, trained: Leaves) -> PyTree:
         arrays = iter(trained)
@@ -60,7 +66,7 @@ def identity(value: Any) -> Hashable:
 
 
 def split(params: PyTree) -> tuple[Layout, Leaves]:
-    """The layout, and the trained leaves as NumPy arrays of a dtype that JAX computes in."""
+    """The layout, and the trained leaves as arrays of a dtype that JAX computes in."""
     leaves, structure = jax.tree.flatten(_numbers_to_arrays(params))
     leaves = list(map(in_native_order, leaves))
     trained = [_is_array(leaf, jnp.inexact) for leaf in leaves]
@@ -81,8 +87,14 @@ def in_native_order(leaf: Any) -> Any:
     return leaf.astype(native(leaf.dtype), copy=False) if type(leaf) is np.ndarray else leaf
 
 
-def as_floats(leaf: Any) -> np.ndarray:
-    array = in_native_order(np.asarray(leaf.value if isinstance(leaf, _Typed) else leaf))
+def as_array(values: Any, dtype: Any = None) -> Array:
+    """A NumPy array, unless it is, or is a list that begins with, a traced value."""
+    first = values[0] if isinstance(values, list) and values else values
+    return (jnp if isinstance(first, jax.core.Tracer) else np).asarray(values, dtype)
+
+
+def as_floats(leaf: Any) -> Array:
+    array = in_native_order(as_array(leaf.value if isinstance(leaf, _Typed) else leaf))
     dtype = array.dtype if jnp.issubdtype(array.dtype, jnp.inexact) else float
     with np.errstate(over="ignore"):  # An overflow is reported as a start that is not finite.
         return array.astype(jax.dtypes.canonicalize_dtype(dtype), copy=False)
@@ -90,10 +102,10 @@ def as_floats(leaf: Any) -> np.ndarray:
 
 def _widened(layout: Layout, leaves: Leaves) -> tuple[Layout, Leaves]:
     """Small updates round to nothing in 16 bits, so they add up in float32."""
-    if all(leaf.itemsize >= 4 for leaf in leaves):
+    if all(leaf.dtype.itemsize >= 4 for leaf in leaves):
         return layout, leaves
     layout = dataclasses.replace(layout, dtypes=tuple(leaf.dtype for leaf in leaves))
-    return layout, [leaf.astype(np.float32) if leaf.itemsize < 4 else leaf for leaf in leaves]
+    return layout, [leaf.astype(np.float32) if leaf.dtype.itemsize < 4 else leaf for leaf in leaves]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +117,10 @@ class _Typed:
 
 def _numbers_to_arrays(node: PyTree) -> PyTree:
     if is_number(node) and not isinstance(node, np.inexact):
+        return _Typed(node)
+    if (
+        isinstance(node, jax.core.Tracer) and jax.typeof(node).weak_type
+    ):  # `jit` was given a number.
         return _Typed(node)
     if isinstance(node, list) and _shape_of_numbers(node):
         return _Typed(node)
@@ -155,6 +171,8 @@ class Starts:
         if self._rows is not None:
             return _widened(self._split[0][0], [as_floats(self._rows[index])])
         layout, first = _widened(*self._split[index[0]])
+        if len(index) == 1:
+            return layout, [leaf[None] for leaf in first]
         if (index == index[0]).all():
             return layout, [np.broadcast_to(leaf, (len(index), *leaf.shape)) for leaf in first]
         chosen = (self._split[position][1] for position in index)

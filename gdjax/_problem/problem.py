@@ -3,23 +3,25 @@
 import copy
 import dataclasses
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
+from gdjax._core.task import Settings, Task
 from gdjax._data.data import Data, place
 from gdjax._data.source import Source, conform, read
+from gdjax._data.stream import Reader
 from gdjax._problem import params
 from gdjax._problem.arguments import Arguments, is_real
 from gdjax._problem.grid import Axis, Grid, Unset, group_numbers
-from gdjax._problem.guards.integers import Start, readings, refuse_misread_integers
+from gdjax._problem.guards.integers import IntegerCheck, Start, readings
 from gdjax._problem.objective import Objective, parameters_of
 from gdjax._problem.optimizer import Choice
 from gdjax._problem.params import Layout, identity
 from gdjax._problem.protocol import is_ready
-from gdjax._problem.task import Task, build_task
-from gdjax._tracing.traced import bytes_of, shape_of
+from gdjax._problem.task import build_task
+from gdjax._tracing.traced import bytes_of, has_tracer, shape_of
 from gdjax._types import Leaves
 
 MAX_STEPS = 2**31 - 2
@@ -29,23 +31,11 @@ MAX_BYTES = 8 * 2**30
 _START_NAMES = ("params", "data", "loss.")
 
 
-class Settings(NamedTuple):
-    """The values that differ between runs without changing the code. One entry a run."""
-
-    optimizer: dict[str, Any]
-    loss: dict[str, Any]
-    seed: Any
-    dataset: Any
-    validation_set: Any
-    gtol: Any
-    patience: Any
-
-
 @dataclasses.dataclass(frozen=True)
 class Problem:
     members: np.ndarray  # its runs' places in the grid
     task: Task
-    settings: Settings
+    settings: Settings  # one entry a run
     layout: Layout
     starts: Leaves  # one entry a run
     steps: int
@@ -60,31 +50,44 @@ class Problem:
 
     @property
     def epochs(self) -> int:
-        return -(-self.steps // self.task.plan.steps_per_epoch)
+        return self.task.batching.epochs_in(self.steps)
+
+    @property
+    def readers(self) -> list[Reader]:
+        sets = self.task.data, self.task.validation
+        return [data.reader for data in sets if isinstance(data, Data) and data.reader]
+
+    @property
+    def history_names(self) -> tuple[str, ...]:
+        """In the order of the leaves of `Scores`."""
+        validation = ["validation_loss"] if self.task.validation else []
+        return "loss", *validation, *self.arguments.metrics
 
     def at_rates(self, runs: np.ndarray, rates: np.ndarray) -> "Problem":
         """A problem of these runs, which may repeat, each with a new learning rate."""
         settings, starts = jax.tree.map(lambda x: x[runs], (self.settings, self.starts))
         settings.optimizer["learning_rate"] = params.as_floats(rates)
+        settings = settings._replace(number=np.arange(len(runs), dtype=np.int32))
         return dataclasses.replace(
             self, members=self.members[runs], settings=settings, starts=starts
         )
+
+    def integer_checks(self) -> Iterator[IntegerCheck]:
+        """One for each function that may misread an integer."""
+        first, keywords = jax.tree.map(lambda x: x[0], (self.starts, self.settings.loss))
+        start = Start(first, keywords, list(self.task.optimizer.traits.moves))
+        sources = self.sources, self.validation_sources
+        for reading in readings(self.task, self.arguments.metrics, *sources):
+            if check := IntegerCheck.if_needed(reading, start):
+                yield check
 
 
 def build_problems(arguments: Arguments, grid: Grid) -> list[Problem]:
     builder = _Builder(arguments, grid)
     everyone = np.arange(len(grid["seed"].index))
-    # A GPU would round matrix products to TF32, and do so for a sweep but not for a lone run.
-    chosen = jax.config.jax_default_matmul_precision
-    with jax.default_matmul_precision(chosen or (None if arguments.devices.on_cpu else "highest")):
+    with arguments.devices.precision():
         problems = list(builder.problems(everyone, builder.float_names))
     _refuse_too_large(problems)
-    for problem in problems:
-        first, keywords = jax.tree.map(lambda x: x[0], (problem.starts, problem.settings.loss))
-        start = Start(first, keywords, list(problem.task.optimizer.traits.moves))
-        sources = problem.sources, problem.validation_sources
-        for reading in readings(problem.task, arguments.metrics, *sources):
-            refuse_misread_integers(reading, start)
     return problems
 
 
@@ -99,7 +102,7 @@ class _Builder:
             name
             for name, axis in grid.items()
             if (name == "learning_rate" or "." in name)
-            and any(isinstance(value, float) or _is_auto(name, value) for value in axis.values)
+            and any(_is_float(value) or _is_auto(name, value) for value in axis.values)
         )
 
     def problems(self, runs: np.ndarray, floats: frozenset[str]) -> Iterator[Problem]:
@@ -153,7 +156,7 @@ class _Builder:
         sizes = self.grid["batch_size"]
         problem = self._problem(members, floats, sizes[members[0]])
         largest = None if None in sizes.values else max(sizes.values)
-        if problem.task.plan.batch_size in (None, largest):
+        if problem.task.batching.size in (0, largest):
             return problem
         common_task = self._problem(members, floats, largest).task
         return dataclasses.replace(problem, common_task=common_task)
@@ -180,19 +183,22 @@ class _Builder:
         loss_fixed, loss_varying = self._keywords("loss", members, floats)
         loss = Objective("loss", arguments.loss, layout, training, loss_fixed, tuple(loss_varying))
         swept = [name.removeprefix("loss.") for name in grid if name.startswith("loss.")]
-        batch_size = batch_size if in_batches else None
+        batch_size = batch_size if batch_size and in_batches else 0
         task = build_task(
             arguments, loss, swept, optimizer, shapes, validation, batch_size, len(members)
         )
 
+        runs, patience = len(members), arguments.patience
+        gtol = None if arguments.gtol is None else [arguments.gtol] * runs
         settings = Settings(
+            number=np.arange(runs, dtype=np.int32),
             optimizer=varying,
             loss=loss_varying,
-            seed=np.array(grid["seed"].values, np.uint32)[grid["seed"].index[members]],
+            seed=params.as_array(grid["seed"].values, np.uint32)[grid["seed"].index[members]],
             dataset=dataset,
             validation_set=validation_set,
-            gtol=np.full(len(members), arguments.gtol or 0, task.score_dtype),
-            patience=np.full(len(members), min(arguments.patience or 0, MAX_STEPS), np.int32),
+            gtol=gtol and params.as_array(gtol, task.score_dtype),
+            patience=np.full(runs, min(patience, MAX_STEPS), np.int32) if patience else None,
         )
         return Problem(
             members=members,
@@ -200,7 +206,7 @@ class _Builder:
             settings=settings,
             layout=layout,
             starts=starts,
-            steps=arguments.steps or (arguments.epochs or 0) * task.plan.steps_per_epoch,
+            steps=arguments.steps or (arguments.epochs or 0) * task.batching.steps_per_epoch,
             arguments=arguments,
             auto=_is_auto("learning_rate", grid["learning_rate"][first]),
             sources=sources,
@@ -220,9 +226,9 @@ class _Builder:
                 continue
             if _is_auto(name, value):
                 varying[keyword] = params.as_floats(np.zeros(len(members)))  # until the search
-            elif name in floats and is_real(value):
+            elif name in floats and (is_real(value) or has_tracer(value)):
                 values = [axis.values[position] for position in axis.index[members]]
-                varying[keyword] = params.as_floats(np.array(values, float))
+                varying[keyword] = params.as_floats(params.as_array(values, float))
             elif value is not None or name != "learning_rate":
                 fixed[keyword] = value
         return fixed, varying
@@ -244,6 +250,10 @@ class _Builder:
                 sources,
             )
         return *self.placed[key], index.astype(np.int32)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, float | jax.core.Tracer)
 
 
 def _is_auto(name: str, value: Any) -> bool:
@@ -297,7 +307,7 @@ def _refuse_too_large(problems: Sequence[Problem]) -> None:
         columns = 1 + (task.validation is not None) + len(task.metrics)
         weights = runs * bytes_of(task.optimizer.param_shapes)
         needs["history"] += runs * (problem.epochs + 1) * columns * task.score_dtype.itemsize
-        needs["trajectory"] += weights * (problem.steps + 1) * task.plan.keeps_trajectory
+        needs["trajectory"] += weights * (problem.steps + 1) * problem.arguments.trajectory
         needs["parameters and optimizer state"] += runs * task.optimizer.bytes_per_run
     if (total := sum(needs.values())) > MAX_BYTES:
         largest = max(needs, key=lambda name: needs[name])
@@ -305,6 +315,13 @@ def _refuse_too_large(problems: Sequence[Problem]) -> None:
         raise ValueError(
             f"This call needs {total / 2**30:,.1f} GiB, mostly for its {largest}, and the limit is "
             f"{MAX_BYTES // 2**30} GiB. Use fewer steps or epochs, or {advice}."
+        )
+    # A chunk starts from one copy and makes another, and a third is kept for `rewind`.
+    needed, placement = 3 * needs["parameters and optimizer state"], problems[0].task.placement
+    if needed > placement.memory:
+        raise ValueError(
+            f"This call needs {needed / 2**30:,.1f} GiB for its parameters and optimizer state, "
+            f"and a device has {placement.memory / 2**30:,.1f} GiB. Use fewer runs."
         )
     if (steps := max(problem.steps for problem in problems)) > MAX_STEPS:
         raise ValueError(f"A run would take {steps:,} steps, and the limit is {MAX_STEPS:,}.")

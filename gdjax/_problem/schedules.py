@@ -1,14 +1,15 @@
 """Finds the learning-rate schedules in an optimizer, and the first step at which one goes wrong."""
 
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from gdjax._problem.recipe import is_optax
+from gdjax._tracing.traced import Traced
 from gdjax._types import Function
 
 _STEPS_AT_ONCE = 512
@@ -60,7 +61,7 @@ def _search(node: Any, period: Any, seen: set[int]) -> Iterator[Schedule]:
 
 
 def _contents(node: Any) -> dict[Any, Any]:
-    if isinstance(node, types.FunctionType) and is_optax(node):
+    if isinstance(node, types.FunctionType) and _is_optax(node):
         cells = zip(node.__code__.co_freevars, node.__closure__ or (), strict=True)
         return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
     if isinstance(node, types.MethodType):
@@ -72,14 +73,19 @@ def _contents(node: Any) -> dict[Any, Any]:
     return node if isinstance(node, dict) else {}
 
 
+def _is_optax(function: types.FunctionType) -> bool:
+    # Not `__module__`, which functools.wraps copies onto a user's wrapper.
+    return function.__globals__.get("__name__", "").startswith("optax.")
+
+
 class BadRate(NamedTuple):
     step: Any  # past the budget if there is none
     rate: Any
 
 
 def refuse_bad_rate(found: BadRate, steps: int) -> None:
-    """`found` has an entry for each run."""
-    for step, rate in zip(*found, strict=True):
+    """`found` may have an entry for each of several runs."""
+    for step, rate in zip(*map(np.ravel, found), strict=True):
         if 0 <= step < steps:
             raise ValueError(
                 f"A learning rate must be finite and >= 0, but the schedule gives {rate:.3g} at "
@@ -88,7 +94,7 @@ def refuse_bad_rate(found: BadRate, steps: int) -> None:
             )
 
 
-def first_bad_rate(rate_at: Function, steps: jax.Array) -> BadRate:
+def first_bad_rate(rate: Traced, floats: Mapping[str, Any], steps: jax.Array) -> BadRate:
     """Inside compiled code: the first rate within `steps` that is negative or not finite."""
 
     def look(carry: Any) -> Any:
@@ -96,7 +102,7 @@ def first_bad_rate(rate_at: Function, steps: jax.Array) -> BadRate:
         numbers = first + jnp.minimum(
             jnp.arange(_STEPS_AT_ONCE, dtype=jnp.int32), steps - 1 - first
         )
-        rates = jax.vmap(rate_at)(numbers)
+        rates = jax.vmap(lambda step: rate(step, floats)[0])(numbers)
         highest = jnp.maximum(highest, jnp.max(rates, where=jnp.isfinite(rates), initial=0))
         is_bad = ~jnp.isfinite(rates) | (rates < -_ROUNDING * highest)
         step = jnp.min(numbers, where=is_bad, initial=steps)

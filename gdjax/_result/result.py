@@ -1,55 +1,196 @@
-"""What a run gives back, and the errors that carry it."""
+"""What a run gives back."""
 
 import dataclasses
+import functools
 import pickle
-import textwrap
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from gdjax._problem.params import Layout
-from gdjax._result.status import Status, Stop
+from gdjax._core.state import Ending
+from gdjax._problem.params import Layout, identity
+from gdjax._result.message import Circumstances, message
+from gdjax._result.status import TracedStatus, is_known, status_of, tally
 from gdjax._result.table import Printable, Table, count, show
-from gdjax._types import Leaves, PyTree
+from gdjax._types import Array, Leaves, PyTree
+
+_ARRAYS = np.ndarray, np.generic, jax.Array
 
 
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Constants:
+    """The entries of a list that JAX cannot carry, with None in place of those that it can."""
+
+    values: tuple[Any, ...]
+
+    @classmethod
+    def split(cls, values: Sequence[Any], carried: tuple[type, ...]) -> tuple[Leaves, "_Constants"]:
+        numbers = [x if isinstance(x, carried) else None for x in values]
+        return numbers, cls(tuple(None if isinstance(x, carried) else x for x in values))
+
+    def merge(self, numbers: Leaves) -> list[Any]:
+        return [
+            x if other is None else other for x, other in zip(numbers, self.values, strict=True)
+        ]
+
+    # JAX compares and hashes these, and a user's objects may allow neither.
+    def __eq__(self, other: Any) -> bool:
+        return list(map(identity, self.values)) == list(map(identity, other.values))
+
+    def __hash__(self) -> int:
+        return len(self.values)
+
+
+class _Labels(NamedTuple):
+    """The part of a result that no transformation changes."""
+
+    structure: Any  # of the parameters
+    is_trained: tuple[bool, ...]  # for each of their leaves
+    untrained: _Constants
+    history_names: tuple[str, ...]
+    setting_names: tuple[str, ...]
+    settings: _Constants
+    circumstances: Circumstances
+
+
+@jax.tree_util.register_pytree_node_class
 class Result(Printable):
     """One run of gradient descent.
 
-    Attributes:
-        params: The last parameters, in the structure given. With `patience`, the best ones.
-            Otherwise, after divergence, the last with a finite loss.
-        loss: The loss of exactly those parameters, on all the training data.
-        validation_loss: Their validation loss, or None without validation data.
-        status: How the run ended.
-        message: One sentence on why it stopped, and what to try if it went badly.
-        steps: The updates done.
-        epochs: The epochs done, counting a last partial one.
-        history: Arrays for "loss", "validation_loss" and each metric. Entry 0 is the start, and
-            entry i follows epoch i. With mini-batches, "loss" is the mean of the epoch's batch
-            losses, weighted by their rows.
-        trajectory: `params` with a first axis of `steps + 1`, or None if it was not asked for.
-        settings: This run's grid values, and the learning rate that was used.
+    It is a pytree. Inside a JAX transformation its numbers are traced arrays, and after `vmap` they
+    have a first axis of runs. In both cases the history and the trajectory have the whole budget's
+    length, with NaN after a run's end.
     """
 
-    params: PyTree
-    loss: float
-    validation_loss: float | None
-    status: Status
-    message: str
-    steps: int
-    epochs: int
-    history: dict[str, np.ndarray]
-    trajectory: PyTree | None
-    settings: dict[str, Any]
-    _earlier: Any = None  # what `resume` needs, which only the engine reads
+    def __init__(
+        self,
+        ending: Ending,
+        untrained: Leaves,
+        settings: Leaves,
+        labels: _Labels,
+        saved: Any = None,
+    ) -> None:
+        self._ending, self._untrained, self._settings = ending, untrained, settings
+        self._labels = labels
+        self._saved = saved  # what `resume` needs; it does not pass through a transformation
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"settings": {k: picklable(v) for k, v in self.settings.items()}}
+    @classmethod
+    def _of(
+        cls,
+        ending: Ending,
+        layout: Layout,
+        history_names: tuple[str, ...],
+        settings: Mapping[str, Any],
+        circumstances: Circumstances,
+        saved: Any = None,
+    ) -> "Result":
+        untrained, other_leaves = _Constants.split(layout.fixed, _ARRAYS)
+        numbers, other_settings = _Constants.split(list(settings.values()), (*_ARRAYS, float))
+        labels = _Labels(
+            structure=layout.structure,
+            is_trained=tuple(leaf is None for leaf in layout.fixed),
+            untrained=other_leaves,
+            history_names=history_names,
+            setting_names=tuple(settings),
+            settings=other_settings,
+            circumstances=circumstances,
+        )
+        return cls(ending, untrained, numbers, labels, saved)
+
+    def tree_flatten(self) -> tuple[tuple[Ending, Leaves, Leaves], _Labels]:
+        return (self._ending, self._untrained, self._settings), self._labels
+
+    @classmethod
+    def tree_unflatten(cls, labels: _Labels, numbers: tuple[Ending, Leaves, Leaves]) -> "Result":
+        return cls(*numbers, labels)
+
+    @functools.cached_property
+    def params(self) -> PyTree:
+        """The last parameters, in the structure given. With `patience`, the best ones.
+
+        Otherwise, after divergence, the last with a finite loss.
+        """
+        return self._rebuild(self._ending.params)
+
+    @property
+    def loss(self) -> Any:
+        """The loss of exactly those parameters, on all the training data."""
+        return _plain(self._ending.loss)
+
+    @property
+    def validation_loss(self) -> Any:
+        """Their validation loss, or None without validation data."""
+        return _plain(self._ending.validation_loss)
+
+    @property
+    def status(self) -> Any:
+        """How the run ended, as a `Status`."""
+        stop = self._ending.stop
+        return status_of(stop) if is_known(stop) else TracedStatus(stop)
+
+    @property
+    def message(self) -> Any:
+        """One sentence on why it stopped, and what to try if it went badly."""
+        if not all(map(is_known, jax.tree.leaves(self._ending))):
+            return "How this run ends is not known inside the JAX transformation."
+        ending = jax.device_get(self._ending._replace(params=[]))
+        messages = np.empty(ending.stop.shape, object)
+        for run in np.ndindex(messages.shape):
+            one = jax.tree.map(lambda leaf, run=run: leaf[run], ending)
+            messages[run] = message(one, self._labels.circumstances)
+        return messages[()]
+
+    @property
+    def steps(self) -> Any:
+        """The updates done."""
+        return _plain(self._ending.steps)
+
+    @property
+    def epochs(self) -> Any:
+        """The epochs done, counting a last partial one."""
+        return _plain(self._ending.epochs)
+
+    @functools.cached_property
+    def history(self) -> dict[str, Array]:
+        """Arrays for "loss", "validation_loss" and each metric.
+
+        Entry 0 is the start, and entry i follows epoch i. With mini-batches, "loss" is the mean of
+        the epoch's batch losses, weighted by their rows.
+        """
+        loss, validation_loss, metrics = self._ending.records.history
+        columns = [loss, *([] if validation_loss is None else [validation_loss]), *metrics]
+        return dict(zip(self._labels.history_names, _until(self.epochs, columns), strict=True))
+
+    @functools.cached_property
+    def trajectory(self) -> PyTree | None:
+        """`params` with a first axis of `steps + 1`, or None if it was not asked for."""
+        kept = self._ending.records.trajectory
+        return self._rebuild(_until(self.steps, kept)) if kept else None
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """This run's grid values, and the learning rate that was used."""
+        values = self._labels.settings.merge(self._settings)
+        return dict(zip(self._labels.setting_names, map(_plain_scalar, values), strict=True))
+
+    def _rebuild(self, trained: Leaves) -> PyTree:
+        labels, arrays = self._labels, iter(trained)
+        leaves = zip(labels.is_trained, labels.untrained.merge(self._untrained), strict=True)
+        return labels.structure.unflatten(next(arrays) if flag else x for flag, x in leaves)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        portable = _Constants(tuple(map(picklable, self._labels.settings.values)))
+        labels = self._labels._replace(settings=portable)
+        return Result, (self._ending, self._untrained, self._settings, labels, self._saved)
 
     def _table(self) -> Table:
+        if not all(map(is_known, jax.tree.leaves(self._ending))):
+            return Table(self.message, (), [("params", show(self.params))])
+        if np.ndim(self._ending.stop):
+            caption = f"Result of {count(self.status.size, 'run')} ({tally(self.status)}):"
+            return Table(caption, (), [("loss", show(self.loss)), ("steps", show(self.steps))])
         leaves = [leaf for leaf in jax.tree.leaves(self.params) if hasattr(leaf, "size")]
         size = sum(leaf.size for leaf in leaves)
         plain = jax.tree.map(np.ndarray.tolist, jax.device_get(leaves)) if size <= 6 else None
@@ -68,6 +209,25 @@ class Result(Printable):
         return Table(self.message, (), rows)
 
 
+def _plain(array: Any) -> Any:
+    """A Python number for one run, or a NumPy array for many. A traced array stays as it is."""
+    if not is_known(array):
+        return array
+    return np.asarray(array) if array.ndim else array.item()
+
+
+def _plain_scalar(setting: Any) -> Any:
+    # Through text, which gives the short number that was typed, and not its rounding to float32.
+    is_float = isinstance(setting, jax.Array) and is_known(setting) and setting.ndim == 0
+    return float(str(np.asarray(setting))) if is_float and setting.dtype.kind == "f" else setting
+
+
+def _until(last: Any, timelines: Leaves) -> Leaves:
+    """Without the entries past a lone run's end, once that is known."""
+    known = [np.asarray(x) if is_known(x) else x for x in timelines]
+    return [x[: last + 1] for x in known] if isinstance(last, int) else known
+
+
 def picklable(setting: Any) -> Any:
     """Schedules and optimizers are closures, which pickle refuses: their description stands in."""
     if not any(map(callable, jax.tree.leaves(setting))):
@@ -77,114 +237,3 @@ def picklable(setting: Any) -> Any:
     except (pickle.PicklingError, AttributeError, TypeError):
         return show(setting)
     return setting
-
-
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """The results of one problem's runs, stacked. Records have time as their first axis."""
-
-    layout: Layout
-    params: Leaves
-    loss: np.ndarray
-    validation_loss: np.ndarray | None
-    end_loss: np.ndarray  # of the last parameters, which need not be those returned
-    stop: np.ndarray
-    steps: np.ndarray
-    epochs: np.ndarray
-    history: dict[str, np.ndarray]
-    trajectory: Leaves | None
-    chosen_rates: np.ndarray | None  # by "auto"
-    errors: dict[int, str]  # that runs' own code raised
-    uphill: list[str]  # the arrays that the optimizer moves the wrong way
-    earlier: Any
-
-    def chosen_rate(self, run: int) -> float | None:
-        # Through text, which gives the short number that the search tried.
-        return None if self.chosen_rates is None else float(str(self.chosen_rates[run]))
-
-    def result(self, run: int, settings: dict[str, Any]) -> Result:
-        steps, epochs = int(self.steps[run]), int(self.epochs[run])
-        trajectory = self.trajectory and [x[: steps + 1, run] for x in self.trajectory]
-        validation = self.validation_loss
-        if (rate := self.chosen_rate(run)) is not None:
-            settings = settings | {"learning_rate": rate}
-        return Result(
-            params=self.layout.rebuild(to_jax([leaf[run] for leaf in self.params])),
-            loss=float(self.loss[run]),
-            validation_loss=None if validation is None else float(validation[run]),
-            status=Stop(self.stop[run]).status,
-            message=self._message(run),
-            steps=steps,
-            epochs=epochs,
-            history={name: x[: epochs + 1, run] for name, x in self.history.items()},
-            trajectory=trajectory and self.layout.rebuild(trajectory),
-            settings=settings,
-            _earlier=self.earlier.of_run(run, steps),
-        )
-
-    def _message(self, run: int) -> str:
-        stop, steps = Stop(self.stop[run]), count(self.steps[run], "step")
-        losses, end = self.history["loss"][: self.epochs[run] + 1, run], self.end_loss[run]
-        has_failed = stop in (Stop.NOT_FINITE, Stop.BAD_START) or np.isnan(end)
-        if has_failed and run in self.errors:
-            return f"Diverged after {steps}, when its code raised {self.errors[run]}"
-        low = np.fmin.reduce(losses) if stop == Stop.BLEW_UP else None
-        message = stop.template.format(steps=steps, loss=self.loss[run], low=low, end=end)
-        remark = self._remark(run, stop, losses[0], end)
-        return f"{message}; {remark}." if remark else f"{message}."
-
-    def _remark(self, run: int, stop: Stop, start: float, end: float) -> str | None:
-        if self.uphill:
-            return (
-                f"the optimizer moves {textwrap.shorten(', '.join(self.uphill), 200)} uphill. "
-                "optax.masked does so to the arrays that it leaves out: freeze them with "
-                "optax.set_to_zero in optax.partition. A chain must end in a negative scale, such "
-                "as optax.scale_by_learning_rate"
-            )
-        searched = self.chosen_rates is not None and stop != Stop.RUNNING and self.steps[run]
-        if searched and not min(self.loss[run], end) < start:
-            return (
-                "no learning rate that 'auto' tried lowered the loss, so the start is a "
-                "minimum, the budget holds no update, or the gradient is wrong (see gd.check_grad)"
-            )
-        if stop in (Stop.NOT_FINITE, Stop.BLEW_UP):
-            return "lower learning_rate, or standardise the features"
-        if stop == Stop.CONVERGED and not self.steps[run]:
-            return "if the start is no minimum, the loss may be flat there, as a ReLU is below zero"
-        if end - start > 1e-5 * abs(start):
-            return (
-                f"the loss ended above its start of {start:.6g}: unless weight decay or noise "
-                "explains that, try a lower learning_rate"
-            )
-        return None
-
-
-def to_jax(leaves: Leaves) -> Leaves:
-    # Results made with 64 bits keep them when they are read without.
-    with jax.enable_x64(True):
-        return jax.device_put(leaves)
-
-
-def with_result(error: BaseException, result: Any) -> BaseException:
-    """It may be the user's own exception, which can be frozen or have a `result` already."""
-    if vars(error).get("result") is None:
-        vars(error)["result"] = result
-    return error
-
-
-class CarriesResult(BaseException):
-    def __init__(self, message: str, result: Any = None) -> None:
-        super().__init__(message)
-        self.result = result
-
-
-class DivergedError(CarriesResult, RuntimeError):
-    """A run diverged, or every run of a sweep did. `.result` holds the work so far."""
-
-
-class SaveError(OSError, CarriesResult):
-    """A checkpoint could not be written. `.result` holds the work so far."""
-
-
-class Interrupted(CarriesResult, KeyboardInterrupt):
-    """Ctrl-C stopped the work. `.result` is the `Result` or the `Sweep` so far."""

@@ -1,6 +1,15 @@
-"""Why a run stopped."""
+"""How a run ended, as users read it."""
 
+import dataclasses
 import enum
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax._core.fit import is_among
+from gdjax._core.state import DIVERGED, Stop
+from gdjax._types import Array
 
 
 class Status(enum.StrEnum):
@@ -15,53 +24,47 @@ class Status(enum.StrEnum):
     interrupted = enum.auto()
 
 
-class Stop(enum.IntEnum):
-    """A finer reason than `Status`, as a number that compiled code and checkpoints can hold."""
-
-    RUNNING = 0
-    COMPLETED = 1
-    CONVERGED = 2
-    MAX_STEPS = 3
-    NO_IMPROVEMENT = 4
-    CALLBACK = 5
-    NOT_FINITE = 6
-    BAD_START = 7
-    BLEW_UP = 8
-    PRUNED = 9
-
-    @property
-    def status(self) -> Status:
-        return _MEANINGS[self][0]
-
-    @property
-    def template(self) -> str:
-        return _MEANINGS[self][1]
-
-
-_MEANINGS = {
-    Stop.RUNNING: (Status.interrupted, "Interrupted after {steps}, at a loss of {loss:.6g}"),
-    Stop.COMPLETED: (Status.completed, "Completed {steps} with a loss of {loss:.6g}"),
-    Stop.CONVERGED: (
-        Status.converged,
-        "Converged after {steps}: the gradient's norm is below gtol",
-    ),
-    Stop.MAX_STEPS: (
-        Status.max_steps,
-        "The gradient's norm is above gtol after {steps}: allow more, or tune the optimizer",
-    ),
-    Stop.NO_IMPROVEMENT: (
-        Status.early_stopped,
-        "Stopped early after {steps}, as the validation loss no longer improved",
-    ),
-    Stop.CALLBACK: (Status.early_stopped, "Stopped by the callback after {steps}"),
-    Stop.NOT_FINITE: (
-        Status.diverged,
-        "Diverged after {steps}, when the loss or the parameters stopped being finite",
-    ),
-    Stop.BAD_START: (Status.diverged, "The loss is not finite at the start: choose another start"),
-    Stop.BLEW_UP: (
-        Status.diverged,
-        "Diverged within {steps}: the loss grew from {low:.3g} to {end:.3g}",
-    ),
-    Stop.PRUNED: (Status.pruned, "Pruned after {steps}, as it had fallen behind the other runs"),
+_STATUS_OF = dict.fromkeys(DIVERGED, Status.diverged) | {
+    Stop.RUNNING: Status.interrupted,
+    Stop.COMPLETED: Status.completed,
+    Stop.CONVERGED: Status.converged,
+    Stop.MAX_STEPS: Status.max_steps,
+    Stop.NO_IMPROVEMENT: Status.early_stopped,
+    Stop.CALLBACK: Status.early_stopped,
+    Stop.PRUNED: Status.pruned,
 }
+_STATUSES = np.array([_STATUS_OF[stop] for stop in Stop], dtype=object)
+
+
+def status_of(stop: Array) -> Any:
+    """A `Status`, or an array of them."""
+    return _STATUSES[np.asarray(stop)]
+
+
+def tally(statuses: np.ndarray) -> str:
+    """Such as "3 completed, 1 diverged"."""
+    return ", ".join(f"{n:,} {kind}" for kind in Status if (n := np.sum(statuses == kind)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class TracedStatus:
+    """A status inside a JAX transformation. Comparing it with a `Status` gives a boolean array."""
+
+    stop: Array
+
+    def __eq__(self, status: Any) -> Any:
+        wanted = Status(status)
+        return is_among(self.stop, (stop for stop in Stop if _STATUS_OF[stop] == wanted))
+
+    def __ne__(self, status: Any) -> Any:
+        return ~(self == status)
+
+    def __repr__(self) -> str:
+        return str(status_of(self.stop)) if is_known(self.stop) else "not known while it is traced"
+
+
+def is_known(array: Any) -> bool:
+    """Whether it holds numbers: a tracer, a shape and the derivative of an integer do not."""
+    is_array = isinstance(array, np.ndarray | np.generic | jax.Array)
+    return is_array and not isinstance(array, jax.core.Tracer) and array.dtype != jax.dtypes.float0

@@ -9,13 +9,14 @@ import numpy as np
 from gdjax._problem.grid import Axis, Grid, Unset
 from gdjax._problem.params import is_number
 from gdjax._problem.protocol import is_ready
-from gdjax._result.result import DivergedError, Outcome, Result, picklable, to_jax
-from gdjax._result.status import Status, Stop
+from gdjax._result.errors import DivergedError
+from gdjax._result.outcome import Outcome, to_jax
+from gdjax._result.result import Result, picklable
+from gdjax._result.status import Status, status_of, tally
 from gdjax._result.table import Printable, Table, count, show
 from gdjax._types import PyTree
 
 _PRINTED_RUNS = 12
-_STATUSES = np.array([stop.status for stop in Stop], dtype=object)
 # Too large for a table's cell: these show as their position in the grid.
 BULKY = ("params", "data", "validation_data")
 
@@ -68,13 +69,14 @@ class Sweep(Printable, Sequence[Result]):
         """The parameters of all runs, stacked along a first axis."""
         first = self._outcomes[0]
         kinds = {
-            (x.layout.structure, *(leaf.shape[1:] for leaf in x.params)) for x in self._outcomes
+            (x.layout.structure, *(leaf.shape[1:] for leaf in x.ending.params))
+            for x in self._outcomes
         }
         if len(kinds) > 1:
             raise ValueError(
                 "These runs' parameters differ in shape: read each as sweep[i].params."
             )
-        leaves = zip(*(outcome.params for outcome in self._outcomes), strict=True)
+        leaves = zip(*(x.layout.as_given(x.ending.params) for x in self._outcomes), strict=True)
         return first.layout.rebuild(to_jax([self._stack(parts) for parts in leaves]))
 
     @property
@@ -85,14 +87,14 @@ class Sweep(Printable, Sequence[Result]):
     @property
     def validation_loss(self) -> np.ndarray | None:
         """Each run's validation loss, or None without validation data."""
-        if all(outcome.validation_loss is None for outcome in self._outcomes):
+        if all(outcome.ending.validation_loss is None for outcome in self._outcomes):
             return None
         return self._column("validation_loss")
 
     @property
     def status(self) -> np.ndarray:
         """Each run's `Status`."""
-        return _STATUSES[self._column("stop")]
+        return status_of(self._column("stop"))
 
     @property
     def best(self) -> Result:
@@ -112,7 +114,8 @@ class Sweep(Printable, Sequence[Result]):
         columns = {title: _cells(title, axis) for title, axis in self._axes.items()}
         if any(outcome.chosen_rates is not None for outcome in self._outcomes):
             given = columns.get("learning_rate", np.zeros(len(self)))
-            chosen = self._column("chosen_rates").astype(str).astype(float)
+            chosen = self._stack_or_nan([x.chosen_rates for x in self._outcomes])
+            chosen = chosen.astype(str).astype(float)
             columns["learning_rate"] = np.where(np.isnan(chosen), given, chosen)
         results = {
             "loss": self.loss,
@@ -137,8 +140,11 @@ class Sweep(Printable, Sequence[Result]):
         return np.concatenate(parts)[self._position]
 
     def _column(self, field: str) -> np.ndarray:
-        parts = ((getattr(x, field), x.loss) for x in self._outcomes)
-        return self._stack([np.full_like(like, np.nan) if x is None else x for x, like in parts])
+        return self._stack_or_nan([getattr(x.ending, field) for x in self._outcomes])
+
+    def _stack_or_nan(self, parts: Sequence[np.ndarray | None]) -> np.ndarray:
+        pairs = zip(parts, (outcome.ending.loss for outcome in self._outcomes), strict=True)
+        return self._stack([np.full_like(like, np.nan) if x is None else x for x, like in pairs])
 
     def _scores(self) -> np.ndarray:
         return self.loss if self.validation_loss is None else self.validation_loss
@@ -159,11 +165,9 @@ class Sweep(Printable, Sequence[Result]):
             [str(run), *(show(column[run]) for column in columns.values())]
             for run in runs[:_PRINTED_RUNS]
         ]
-        status = self.status
-        tally = ", ".join(f"{n:,} {kind}" for kind in Status if (n := np.sum(status == kind)))
         order = "in grid order" if self._incomparable else f"ranked by {score}"
         first = f", the first {_PRINTED_RUNS}" if len(self) > _PRINTED_RUNS else ""
-        caption = f"Sweep of {count(len(self), 'run')} ({tally}), {order}{first}:"
+        caption = f"Sweep of {count(len(self), 'run')} ({tally(self.status)}), {order}{first}:"
         return Table(caption, ["run", *columns], rows)
 
 

@@ -3,10 +3,10 @@
 Equal fingerprints mean equal values and equal derivatives. Anything unknown is a miss.
 """
 
+import enum
 import functools
 import hashlib
 import inspect
-import re
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
@@ -166,13 +166,20 @@ def _inexact(arrays: Any) -> list[Any]:
     return [array for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact)]
 
 
-def portable(key: Any) -> str:
-    """A fingerprint as text that is the same in every process, and on every kind of device."""
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(_without_precision(key)))
-
-
-def _without_precision(key: Any) -> Any:
-    if not isinstance(key, tuple):
+def portable(key: Any) -> Any:
+    """A fingerprint as JSON values that are the same in every process and on every device."""
+    if isinstance(key, tuple):
+        is_precision = len(key) == 2 and isinstance(key[0], str) and key[0] == "precision"
+        return None if is_precision else list(map(portable, key))
+    if isinstance(key, core.Primitive | np.dtype | enum.Enum):
+        return key.name
+    if isinstance(key, jax.core.ShapedArray):
+        return [key.dtype.name, key.shape]
+    if isinstance(key, bytes):
+        return key.hex()
+    if isinstance(key, np.generic):
+        return portable(key.tobytes())
+    if isinstance(key, int | float | str | None):
         return key
-    is_precision = len(key) == 2 and isinstance(key[0], str) and key[0] == "precision"
-    return None if is_precision else tuple(map(_without_precision, key))
+    # Of a function or any other object, only the name outlasts a process.
+    return getattr(key, "__qualname__", type(key).__qualname__)

@@ -15,15 +15,20 @@ def present() -> Hashable:
     return tuple(value for name, value in jax.config.values.items() if name not in _ONLY_REPORT)
 
 
-@contextlib.contextmanager
-def for_call(verb: str) -> Iterator[None]:
-    """Refuses the settings that cannot work, and for this thread suspends those that misfire."""
+def is_transformed() -> bool:
+    """Whether this code runs inside `jit`, `vmap`, `grad` or the like."""
     with jax.core.eval_context():
         untransformed = core.get_opaque_trace_state()
-    if core.get_opaque_trace_state() != untransformed:
+    return core.get_opaque_trace_state() != untransformed
+
+
+@contextlib.contextmanager
+def for_call(verb: str, *, transformable: bool = False) -> Iterator[None]:
+    """Refuses the settings that cannot work, and for this thread suspends those that misfire."""
+    if is_transformed() and not transformable:
         raise TypeError(
-            f"gd.{verb} cannot be called inside jax.jit, jax.vmap or jax.grad: it compiles its own "
-            "code. To run many rates, starts or data sets at once, use gd.sweep."
+            f"gd.{verb} cannot be called inside jax.jit, jax.vmap or jax.grad, as it needs the "
+            "host. Call it outside. gd.minimize works inside them, and jax.vmap runs many."
         )
     if jax.config.jax_disable_jit:
         raise ValueError(
@@ -38,5 +43,6 @@ def for_call(verb: str) -> Iterator[None]:
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """gdjax looks for NaN itself, holds infinity on purpose, and places its own arrays."""
-    with jax.debug_nans(False), jax.debug_infs(False), jax.set_mesh(None):
+    no_mesh = contextlib.nullcontext() if is_transformed() else jax.set_mesh(None)
+    with jax.debug_nans(False), jax.debug_infs(False), no_mesh:
         yield

@@ -106,7 +106,14 @@ def trace(name: str, function: Function, *arguments: PyTree) -> Traced:
     try:
         return Traced(captured, jaxpr, Key(fingerprint(jaxpr)), arguments, None)
     except Opaque:
-        return Traced(captured, jaxpr, object(), arguments, function)
+        # Called anew, it would read an outer transformation's values behind that one's back.
+        opaque = None if has_tracer(captured) else function
+        return Traced(captured, jaxpr, object(), arguments, opaque)
+
+
+def has_tracer(tree: PyTree) -> bool:
+    """Whether it holds a value that a JAX transformation around the call has yet to compute."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 @contextlib.contextmanager

@@ -1,8 +1,8 @@
 """Drops the runs of a sweep that have fallen behind.
 
 Ranking runs by their score so far favours large rates, which start fast. But a small rate retraces
-the path of a larger one, later. So a run is ranked by its hope: the best score, now, among the
-rates whose progress it can still match. Neighbouring rates share a hope and are thinned evenly.
+the path of a larger one, later. So a run is ranked by the best score within its reach: that of any
+rate whose progress it can still match. Neighbouring rates then tie, and are thinned evenly.
 """
 
 import math
@@ -10,8 +10,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gdjax._core import fit
+from gdjax._core.state import Stop
 from gdjax._host.job import Job
-from gdjax._result.status import Stop
+from gdjax._host.tiles import take
 
 # At each share of the budget: the share of all runs to keep, and the least number.
 SCHEDULE = {0.02: (16 / 64, 6), 0.1: (12 / 64, 4), 0.3: (10 / 64, 3), 0.7: (6 / 64, 2)}
@@ -37,32 +39,31 @@ def prune(jobs: Sequence[Job], share: float, families: np.ndarray) -> None:
         job.retire(runs[~np.isin(job.problem.members[runs], kept)], Stop.PRUNED)
 
 
-def standings(job: Job, runs: np.ndarray) -> np.ndarray:
-    """Each run's best recent score: one noisy epoch should not end it."""
-    plan, state = job.problem.task.plan, job.state
-    epochs, batches = divmod(job.step, plan.steps_per_epoch)
-    validates = job.history.validation_loss is not None
-    scores = list(job.history.deciding[max(1, math.ceil(0.9 * epochs)) : epochs + 1, runs])
-    if state.runs.best:
-        scores.append(state.runs.best.validation_loss[runs])
-    if batches and validates:
-        scores.append(job.assess(state.params, runs, training=False).validation_loss)
+def standings(job: Job, numbers: np.ndarray) -> np.ndarray:
+    """Each of these runs' best recent score: one noisy epoch should not end it."""
+    runs, history = take(job.runs, numbers), job.records.history
+    epochs, batches = divmod(job.step, job.problem.task.batching.steps_per_epoch)
+    scores = list(history.deciding[numbers, max(1, math.ceil(0.9 * epochs)) : epochs + 1].T)
+    if runs.best:
+        scores.append(runs.best.validation_loss)
+    if batches and job.problem.task.validation:
+        scores.append(job.runner.score(runs.settings, runs.scored_params, training=False).deciding)
     elif batches and not epochs:
-        scores.append(job.partial_epoch_loss()[runs])
-    return np.fmin.reduce([np.full(len(runs), np.inf), *scores])
+        scores.append(fit.partial_epoch_loss(job.runner, runs))
+    return np.fmin.reduce([np.full(len(numbers), np.inf), *scores])
 
 
-def _handicap(job: Job, runs: np.ndarray) -> np.ndarray | float:
+def _handicap(job: Job, numbers: np.ndarray) -> np.ndarray | float:
     """What the runs' scores gain from their batch size alone, as those of a summed loss do."""
     if not job.problem.common_task:
         return 0.0
-    validates = job.history.validation_loss is not None
-    own, alike = (
-        assess(job.state.params, runs, training=not validates).deciding
-        for assess in (job.assess, job.assess_alike)
+    runs, validates = take(job.runs, numbers), job.problem.task.validation is not None
+    own, common = (
+        runner.score(runs.settings, runs.scored_params, training=not validates).deciding
+        for runner in (job.runner, job.common_runner)
     )
     with np.errstate(all="ignore"):
-        return np.nan_to_num(alike - own, nan=np.inf)
+        return np.nan_to_num(common - own, nan=np.inf)
 
 
 def survivors(
@@ -77,9 +78,10 @@ def survivors(
     position, scores, decades = position[order], scores[order], -math.log10(share)
     low = np.searchsorted(position, position + ABOVE * decades, "left")
     high = np.searchsorted(position, position + BELOW * decades, "right")
-    hope = np.minimum.reduceat(np.append(scores, np.inf), np.column_stack([low, high]).ravel())[::2]
-    bar = np.sort(hope)[count - 1]
-    sure, tied = np.flatnonzero(hope < bar), np.flatnonzero(hope == bar)
+    edges = np.column_stack([low, high]).ravel()
+    within_reach = np.minimum.reduceat(np.append(scores, np.inf), edges)[::2]
+    bar = np.sort(within_reach)[count - 1]
+    sure, tied = np.flatnonzero(within_reach < bar), np.flatnonzero(within_reach == bar)
     places = count - len(sure)
     chosen = tied[((np.arange(places) + 0.5) * len(tied) / places).astype(int)]
     leader = scores.argmin()
@@ -89,4 +91,4 @@ def survivors(
 
 
 def _rates(job: Job) -> np.ndarray:
-    return job.problem.settings.optimizer.get("learning_rate", np.ones(len(job.everyone)))
+    return job.problem.settings.optimizer.get("learning_rate", np.ones(len(job.problem.members)))

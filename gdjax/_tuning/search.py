@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gdjax._core import fit
+from gdjax._core.state import DIVERGED, Stop
 from gdjax._host import explain, sizing
+from gdjax._host.conclude import conclude
 from gdjax._host.job import Job
-from gdjax._host.verdict import conclude
 from gdjax._host.workers import Workers
 from gdjax._problem.problem import Problem
-from gdjax._result.status import Stop
 from gdjax._tuning import prune
 
 _CANDIDATES = 12
@@ -31,9 +32,8 @@ def with_chosen_rates(
 ) -> Problem:
     """Each run of the problem gets a search of its own, all side by side."""
     runs = np.arange(len(problem.members))
-    plan = dataclasses.replace(problem.task.plan, keeps_trajectory=False)
-    task = dataclasses.replace(problem.task, plan=plan)
-    plain = dataclasses.replace(problem, task=task, common_task=None)
+    task, arguments = problem.task, dataclasses.replace(problem.arguments, trajectory=False)
+    plain = dataclasses.replace(problem, arguments=arguments, common_task=None)
 
     def trials(exponents: np.ndarray, steps: int) -> _Trials:
         budget = dataclasses.replace(plain, steps=min(steps, problem.steps))
@@ -91,10 +91,10 @@ class _Trials:
         """Whether the rates have made any difference by `step`."""
 
         def checksums(job: Job) -> np.ndarray:
-            leaves = (leaf.reshape(len(leaf), -1) for leaf in job.state.params)
+            leaves = (leaf.reshape(len(leaf), -1) for leaf in job.runs.scored_params)
             with np.errstate(all="ignore"):
                 sums = sum(np.abs(leaf).sum(axis=1, dtype=float) for leaf in leaves)
-            return np.where(job.state.runs.stop == Stop.RUNNING, sums, np.nan)
+            return np.where(job.stops == Stop.RUNNING, sums, np.nan)
 
         found, _ = self.read(step, checksums)
         return bool((found != found[:, :1]).any())
@@ -113,7 +113,7 @@ class _Trials:
                 self._on_chunk(job)
             explain.refuse_bad_gradient(job)
             scores.flat[candidates] = score(job)
-            self._converged.flat[candidates] = converged = job.state.runs.stop == Stop.CONVERGED
+            self._converged.flat[candidates] = converged = job.stops == Stop.CONVERGED
             if not self._problem.task.validation:
                 steps.flat[candidates] = np.where(converged, job.steps_done, np.inf)
             del job  # before the next is made
@@ -141,16 +141,16 @@ class _Trials:
 
 
 def _standings(job: Job) -> np.ndarray:
-    scores = np.full(len(job.everyone), np.inf)
+    scores = np.full(len(job.problem.members), np.inf)
     if len(alive := job.alive):
         scores[alive] = prune.standings(job, alive)
-    return np.where(job.state.runs.stop == Stop.CONVERGED, job.latest_scores(), scores)
+    return np.where(job.stops == Stop.CONVERGED, job.latest_scores(), scores)
 
 
 def _final_scores(job: Job) -> np.ndarray:
-    outcome = conclude(job)
-    scores = outcome.loss if outcome.validation_loss is None else outcome.validation_loss
-    failed = np.isin(outcome.stop, [Stop.NOT_FINITE, Stop.BLEW_UP, Stop.PRUNED]) | np.isnan(scores)
+    ending = conclude(job).ending
+    scores = ending.loss if ending.validation_loss is None else ending.validation_loss
+    failed = fit.is_among(ending.stop, (*DIVERGED, Stop.PRUNED)) | np.isnan(scores)
     return np.where(failed, np.inf, scores)
 
 

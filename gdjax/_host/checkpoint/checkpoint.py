@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and when it is saved. docs/long-jobs.md gives the format."""
+"""Decides when to save the jobs, and puts them back from the latest save."""
 
 import contextlib
 import functools
@@ -12,14 +12,16 @@ import jax
 import numpy as np
 
 from gdjax._devices import Placement
-from gdjax._host.checkpoint import identity
+from gdjax._host import identity
+from gdjax._host.checkpoint import schema
+from gdjax._host.checkpoint.migrate import migrated
 from gdjax._host.checkpoint.saves import Saves
-from gdjax._host.job import Job, Saved
-from gdjax._host.resume import Earlier, carry_on, describe, mismatch, refuse_differences
-from gdjax._result.result import SaveError
+from gdjax._host.checkpoint.schema import StoredJob
+from gdjax._host.job import Job
+from gdjax._host.resume import SavedWork, carry_on
+from gdjax._result.errors import SaveError
 from gdjax._tracing.fingerprint import digest
 
-FORMAT = 1
 SAVE_SECONDS = 3.0
 _WORK_PER_SAVE = 30  # times as long as the last save took
 
@@ -31,7 +33,7 @@ class Checkpoint:
         self._saves = Saves(folder)
         self._folder, self._placement, self._prunes = folder, placement, prunes
         self._name = f"The checkpoint in {folder}"
-        self._identities: list[dict[str, Any]] = []
+        self._digests: list[dict[str, Any]] = []
         self._saved_at: list[Any] = []
         self._due = time.monotonic() + SAVE_SECONDS
 
@@ -42,27 +44,25 @@ class Checkpoint:
         """The learning rates of a saved job, which spare "auto" its search. None without a save."""
         if not self._found:
             return None
-        rates = self._found[1].get(f"job{job}-run-settings-optimizer-learning_rate")
+        stored = self._found[job].arrays if job < len(self._found) else {}
+        rates = stored.get("grid-optimizer-learning_rate")
         if rates is None or len(rates) != runs:
-            raise mismatch(self._name, "its learning rate or grid differs")
+            raise identity.mismatch(self._name, "its learning rate or grid differs")
         return rates
 
     def restore(self, jobs: Sequence[Job]) -> None:
         """Carry on from the latest save. Without one, make one, to find a bad folder at once."""
-        identities = [identity.of(job, prunes=self._prunes) for job in jobs]
+        digests = [identity.digests(job.problem, prunes=self._prunes) for job in jobs]
         if self._found:
-            header, arrays = self._found
-            if len(header["jobs"]) != len(jobs):
-                raise mismatch(self._name, "its grid differs")
-            for number, (job, entry) in enumerate(zip(jobs, header["jobs"], strict=True)):
-                refuse_differences(self._name, entry["description"], describe(job.problem))
-                if difference := identity.difference(entry["identity"], identities[number]):
-                    raise mismatch(self._name, difference)
-                carry_on(job, self._earlier(job, number, entry, arrays), self._name)
+            if len(self._found) != len(jobs):
+                raise identity.mismatch(self._name, "its grid differs")
+            for job, stored, now in zip(jobs, self._found, digests, strict=True):
+                self._refuse_another_problem(job, stored, now)
+                carry_on(job, self._saved_work(job, stored), self._name)
             self._saved_at = _position(jobs)
         del self._found
         # Only now may anything be written.
-        self._identities = identities
+        self._digests = digests
         self.save(jobs)
 
     def save_if_due(self, jobs: Sequence[Job]) -> None:
@@ -70,20 +70,17 @@ class Checkpoint:
             self.save(jobs)
 
     def save(self, jobs: Sequence[Job]) -> None:
-        if not self._identities or _position(jobs) == self._saved_at:
+        if not self._digests or _position(jobs) == self._saved_at:
             return
         began = time.monotonic()
         entries = []
         arrays: dict[str, np.ndarray] = {}
-        for number, (job, known_by) in enumerate(zip(jobs, self._identities, strict=True)):
-            saved = job.save()
-            entry = {"step": saved.state.step, "width": saved.width, "identity": known_by}
-            entries.append(entry | {"description": describe(job.problem), "errors": saved.errors})
-            loss = job.assess(saved.state.params, job.everyone).loss
-            named = _named(number, _arrays(saved, loss))
-            arrays |= {name: array for name, array in named.items() if array.size}
+        for number, (job, digests) in enumerate(zip(jobs, self._digests, strict=True)):
+            entry, named = _stored(job, digests)
+            entries.append(entry)
+            arrays |= {f"job{number}-{name}": x for name, x in named.items() if x.size}
         if self._writes:
-            header = json.dumps({"format": FORMAT, "jobs": entries}).encode()
+            header = json.dumps({"format": schema.FORMAT, "jobs": entries}).encode()
             self._write(arrays | {"header": np.frombuffer(header, np.uint8)})
         self._saved_at, now = _position(jobs), time.monotonic()
         self._due = now + max(SAVE_SECONDS, _WORK_PER_SAVE * (now - began))
@@ -98,13 +95,13 @@ class Checkpoint:
             ) from error
 
     @functools.cached_property
-    def _found(self) -> tuple[dict[str, Any], dict[str, np.ndarray]] | None:
-        """The header and the arrays of the latest save."""
+    def _found(self) -> list[StoredJob]:
+        """The jobs of the latest save, if there is one."""
         latest = self._saves.latest()
         if self._placement.agree(latest) != latest:
             raise ValueError(f"{self._folder} must be one folder that all hosts share.")
         if not latest:
-            return None
+            return []
         try:
             arrays = self._saves.read(latest)
             if not np.array_equal(arrays.pop("checksum"), _checksum(arrays)):
@@ -116,55 +113,54 @@ class Checkpoint:
                 f"{self._saves.path(latest).name} from a backup, or give another folder to "
                 "start again."
             ) from error
-        if header["format"] > FORMAT:
+        if header["format"] > schema.FORMAT:
             raise ValueError(
-                f"{self._name} has format {header['format']}, and this gdjax reads up to {FORMAT}. "
-                "Upgrade gdjax."
+                f"{self._name} has format {header['format']}, and this gdjax reads up to "
+                f"{schema.FORMAT}. Upgrade gdjax."
             )
-        return header, arrays
+        return [
+            migrated(StoredJob(entry, _with_prefix(arrays, f"job{number}-")), header["format"])
+            for number, entry in enumerate(header["jobs"])
+        ]
 
-    def _earlier(
-        self, job: Job, number: int, entry: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
-    ) -> Earlier:
-        fresh = job.save()
-        template = _arrays(fresh, fresh.history.loss[0])
-        wanted = _named(number, template)
-        needed = {name for name, array in wanted.items() if array.size} - {
-            f"job{number}-run-skipped"
-        }
-        if not needed <= arrays.keys():
-            raise mismatch(self._name, "its optimizer or its grid differs")
-        # A save may hold 16-bit parameters, which train in 32.
-        leaves = (arrays.get(name, like).astype(like.dtype) for name, like in wanted.items())
-        tree = jax.tree.unflatten(jax.tree.structure(template), leaves)
-        state = fresh.state._replace(step=entry["step"], runs=tree["run"], shown=tree["shown"])
-        errors = {int(run): error for run, error in entry.get("errors", {}).items()}
-        saved = Saved(state, entry["width"], tree["history"], tree["trajectory"], errors)
-        return Earlier(
-            saved, entry["description"], tree["loss"], job.problem.task.plan.steps_per_epoch
-        )
+    def _refuse_another_problem(
+        self, job: Job, stored: StoredJob, digests: Mapping[str, Any]
+    ) -> None:
+        problem = job.problem
+        identity.refuse_other_facts(self._name, stored.entry["facts"], identity.facts(problem))
+        now = _with_prefix(schema.named_settings(problem.members, problem.settings), "grid-")
+        # Format 1 has no positions.
+        then = {"position": problem.members} | _with_prefix(stored.arrays, "grid-")
+        if then.keys() != now.keys() or not all(
+            np.array_equal(then[name], now[name], equal_nan=True) for name in now
+        ):
+            raise identity.mismatch(self._name, "its learning rate, seed or grid differs")
+        identity.refuse_other_digests(self._name, stored.entry["digests"], digests)
+
+    def _saved_work(self, job: Job, stored: StoredJob) -> SavedWork:
+        like = job.runs, job.records, job.records.history.loss[:, 0]
+        try:
+            work = schema.read_work(stored.arrays, like)
+        except KeyError:
+            raise identity.mismatch(self._name, "its optimizer or its grid differs") from None
+        errors = {int(run): error for run, error in stored.entry["errors"].items()}
+        return SavedWork(*work, stored.entry["width"], errors, stored.entry["facts"])
+
+
+def _stored(job: Job, digests: Mapping[str, Any]) -> StoredJob:
+    runs = job.runs
+    saved = SavedWork.of(job, job.runner.score(runs.settings, runs.scored_params).loss)
+    entry = {"width": saved.width, "errors": saved.errors, "facts": saved.facts, "digests": digests}
+    settings = schema.named_settings(job.problem.members, runs.settings)
+    return StoredJob(entry, settings | schema.named_work(runs, saved.records, saved.loss))
 
 
 def _position(jobs: Sequence[Job]) -> list[Any]:
     return [(int(job.steps_done.max()), len(job.alive)) for job in jobs]
 
 
-def _arrays(saved: Saved, loss: np.ndarray) -> dict[str, Any]:
-    runs, shown = saved.state[1:]
-    return {
-        "run": runs,
-        "shown": shown,
-        "loss": loss,
-        "history": saved.history,
-        "trajectory": saved.trajectory,
-    }
-
-
-def _named(job: int, tree: Any) -> dict[str, np.ndarray]:
-    return {
-        f"job{job}-{jax.tree_util.keystr(path, simple=True, separator='-')}": array
-        for path, array in jax.tree.leaves_with_path(tree)
-    }
+def _with_prefix(arrays: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
 
 
 def _checksum(arrays: Mapping[str, np.ndarray]) -> np.ndarray:

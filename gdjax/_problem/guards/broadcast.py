@@ -42,9 +42,9 @@ class _Operand(NamedTuple):
 
 
 def refuse_accidental_broadcast(
-    name: str, traced: Traced, rows: int | None, retrace: Callable[[int], Traced]
+    name: str, traced: Traced, rows: int, retrace: Callable[[int], Traced]
 ) -> None:
-    """`rows` is the batch's row count, or None for a function that takes no data."""
+    """`rows` is the batch's row count, or 0 for a function that takes no data."""
     for n in _square_sizes(traced, rows):
         pairings: set[_Pairing] = set()
         if n != rows and n in _captured_rows(traced):
@@ -62,7 +62,7 @@ def refuse_accidental_broadcast(
             )
 
 
-def _square_sizes(traced: Traced, rows: int | None) -> set[int]:
+def _square_sizes(traced: Traced, rows: int) -> set[int]:
     shapes = {_shape(v) for eqn in equations(traced.jaxpr) for v in eqn.outvars}
     return {
         shape[-1]
@@ -192,8 +192,8 @@ def _shape(atom: Any) -> tuple[int, ...]:
 
 
 def _predicts(prediction: _Operand, target: _Operand) -> bool:
-    task = prediction.source
-    return task.from_params and task.from_data and not target.source.from_params
+    source = prediction.source
+    return source.from_params and source.from_data and not target.source.from_params
 
 
 def _as_passed(value: _Value, user: core.JaxprEqn) -> _Operand:

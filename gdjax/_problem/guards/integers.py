@@ -1,8 +1,9 @@
 """Refuses data that a function would silently misread: bad indices, and integers that wrap."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from gdjax._cache import Cache
+from gdjax._core.task import Context, Task
 from gdjax._data import columns
 from gdjax._data.data import Data
 from gdjax._data.source import Source, stacked
 from gdjax._problem.guards.ranges import SUMS, Hazard, Hazards, Origin
 from gdjax._problem.guards.rehearsal import HARMLESS, MATTERS, Incident, rehearse
-from gdjax._problem.task import Task
 from gdjax._tracing import jax_settings
 from gdjax._tracing.raised import RunError, catching_run_errors
 from gdjax._tracing.traced import Traced
@@ -40,7 +41,7 @@ class Reading(NamedTuple):
 
     name: str
     function: Traced
-    data: Data | None
+    data: Any  # a `Data`, or None
     sources: Sequence[Source]
 
 
@@ -59,44 +60,60 @@ def readings(
     if task.validation_loss:
         yield Reading("validation_loss", task.validation_loss, task.validation, held_out)
     elif task.validation:
-        rows = task.plan.batch_rows(task.validation.rows)[0]
-        yield Reading("the loss", task.score_loss[rows or 0], task.validation, held_out)
+        rows = task.batching.sizes_in(task.validation.rows)[0]
+        yield Reading("the loss", task.score_loss[rows], task.validation, held_out)
     for name, metric in zip(metrics, task.metrics, strict=True):
         yield Reading(
             f"metrics[{name!r}]", metric, task.validation or task.data, held_out or sources
         )
 
 
-def refuse_misread_integers(reading: Reading, start: Start) -> None:
-    if not reading.function.uses_integers:
-        return
-    sources = reading.sources
-    arrays = list(sources[0].arrays) if sources else []
-    if len(sources) > 1:
-        arrays = [np.concatenate([x.arrays[i][:] for x in sources]) for i in range(len(arrays))]
-    search = Hazards(reading.function, arrays)
-    for leaf, array in (search.origins[origin] for origin in search.as_floats):
-        # Timestamps fit in int32, but not in the float32 that a loss may turn them into.
-        is_wide = array.dtype.kind in "iu" and array.dtype.itemsize > 2
-        if leaf is not None and is_wide and isinstance(array, np.ndarray):
-            columns.refuse_too_fine(*stacked(sources, leaf))
-    if search.found:
-        check = _Check(reading, list(search.found.values()), search.origins, start)
-        # The jitter may take the function outside its domain. Then the start itself has to do.
-        if not check.passes():
-            dataclasses.replace(
-                check, start=start._replace(jitters=[False] * len(start.params))
-            ).passes()
-
-
 @dataclasses.dataclass(frozen=True)
-class _Check:
+class IntegerCheck:
     reading: Reading
     hazards: list[Hazard]
     origins: list[Origin]
     start: Start
 
-    def passes(self) -> bool:
+    @classmethod
+    def if_needed(cls, reading: Reading, start: Start) -> "IntegerCheck | None":
+        """None if the limits of the integers show that nothing can go wrong."""
+        if not reading.function.uses_integers:
+            return None
+        sources = reading.sources
+        arrays = list(sources[0].arrays) if sources else []
+        if len(sources) > 1:
+            arrays = [np.concatenate([x.arrays[i][:] for x in sources]) for i in range(len(arrays))]
+        search = Hazards(reading.function, arrays)
+        for leaf, array in (search.origins[origin] for origin in search.as_floats):
+            # Timestamps fit in int32, but not in the float32 that a loss may turn them into.
+            is_wide = array.dtype.kind in "iu" and array.dtype.itemsize > 2
+            if leaf is not None and is_wide and isinstance(array, np.ndarray):
+                columns.refuse_too_fine(*stacked(sources, leaf))
+        hazards = list(search.found.values())
+        return cls(reading, hazards, search.origins, start) if hazards else None
+
+    @property
+    def inputs(self) -> tuple[Leaves, Leaves | None, Start]:
+        data = self.reading.data
+        return self.reading.function.captured, data and data.arrays, self.start
+
+    def refuse(self) -> None:
+        """Raises if an integer is misread."""
+        # The jitter may take the function outside its domain. Then the start itself has to do.
+        if not self._passes():
+            still = self.start._replace(jitters=[False] * len(self.start.params))
+            dataclasses.replace(self, start=still)._passes()
+
+    def fails(self) -> jax.Array:
+        """Whether an integer is misread, for inputs that are traced."""
+        batches, everything = np.concatenate(list(self._groups())), np.ones(len(self.hazards), bool)
+        key = "traced", self._key(batches)
+        program = _rehearsals.get(key, lambda: jax.jit(self._program()))
+        _, verdicts = program(*jax.lax.stop_gradient(self.inputs), 0, batches, everything)
+        return verdicts.max() == MATTERS
+
+    def _passes(self) -> bool:
         """Raises if a hazard matters. False if the function cannot be judged at this point."""
         everything, is_sure = np.ones(len(self.hazards), bool), True
         for dataset in range(max(1, len(self.reading.sources))):
@@ -125,41 +142,29 @@ class _Check:
             yield (starts[:, None] + np.arange(size)).astype(np.int32)
 
     def _rehearse(self, dataset: int, batches: np.ndarray, chosen: np.ndarray) -> Any:
-        function, data = self.reading.function, self.reading.data
-        inputs = function.captured, data and data.arrays, self.start
-        arguments = *inputs, np.int32(dataset), batches, chosen
-        hazards = tuple(hazard[:4] for hazard in self.hazards)
-        shapes = data and data.key, tuple(self.start.keywords), batches.shape
-        key = function.key, hazards, shapes, jax_settings.present()
-        program = _rehearsals.get(key, lambda: self._compile(arguments))
+        arguments = *self.inputs, np.int32(dataset), batches, chosen
+        program = _rehearsals.get(
+            self._key(batches), lambda: jax.jit(self._program()).lower(*arguments).compile()
+        )
         with catching_run_errors():
             results = jax.device_get(program(*arguments))
-        if data and data.reader:
+        if (data := self.reading.data) and data.reader:
             data.reader.rest()
             data.reader.raise_error()
         return results
 
-    def _compile(self, arguments: tuple[Any, ...]) -> Function:
-        def run(slopes: bool, *arguments: Any) -> Any:
-            captured, arrays, start, dataset, batches, chosen = arguments
-            function = dataclasses.replace(self.reading.function, captured=captured)
-            rows, flat = [], batches.ravel()
-            if self.reading.data:
-                data = dataclasses.replace(self.reading.data, arrays=arrays)
-                rows = [x.reshape(*batches.shape, *x.shape[1:]) for x in data.take(dataset, flat)]
-            params = list(map(_jittered, start.params, start.jitters))
-            key = [jax.random.key(0) for _ in function.arguments[3:]]
+    def _key(self, batches: np.ndarray) -> Hashable:
+        function, data = self.reading.function, self.reading.data
+        hazards = tuple(hazard[:4] for hazard in self.hazards)
+        shapes = data and data.key, tuple(self.start.keywords), batches.shape
+        return function.key, hazards, shapes, jax_settings.present()
 
-            def for_batch(batch: Any) -> Any:
-                inputs = params, batch[1], start.keywords, *key
-                return rehearse(function, self.hazards, inputs, chosen, slopes=slopes)
-
-            return jax.lax.map(for_batch, (batches, rows))
-
-        try:
-            return jax.jit(run, static_argnums=0).lower(True, *arguments).compile()
-        except (TypeError, ValueError, NotImplementedError):  # A metric need not be differentiable.
-            return jax.jit(run, static_argnums=0).lower(False, *arguments).compile()
+    def _program(self) -> Function:
+        """It may be kept, so it holds none of the arrays."""
+        function, data = self.reading.function, self.reading.data
+        bare = dataclasses.replace(function, captured=[])
+        bare_data = data and dataclasses.replace(data, arrays=[])
+        return functools.partial(_rehearse_batches, bare, bare_data, self.hazards)
 
     def _explain(self, dataset: int, rows: np.ndarray, shape: tuple[int, ...]) -> str:
         """`rows` are a batch in which some hazard matters."""
@@ -208,11 +213,39 @@ class _Check:
         return f"{name} uses {number}"
 
 
+def _rehearse_batches(
+    function: Traced,
+    data: Data | None,
+    hazards: Sequence[Hazard],
+    captured: Leaves,
+    arrays: Leaves,
+    start: Start,
+    dataset: jax.Array,
+    batches: jax.Array,
+    chosen: jax.Array,
+) -> tuple[list[Incident], jax.Array]:
+    function, rows = dataclasses.replace(function, captured=captured), []
+    if data:
+        taken = dataclasses.replace(data, arrays=arrays).take(dataset, batches.ravel())
+        rows = [x.reshape(*batches.shape, *x.shape[1:]) for x in taken]
+    params = list(map(_jittered, start.params, start.jitters))
+    takes_key = function.arguments[2].key is not None
+    context = Context(start.keywords, jax.random.key(0) if takes_key else None)
+
+    def for_batch(batch: Any, slopes: bool) -> Any:
+        return rehearse(function, hazards, (params, batch[1], context), chosen, slopes=slopes)
+
+    try:
+        return jax.lax.map(functools.partial(for_batch, slopes=True), (batches, rows))
+    except (TypeError, ValueError, NotImplementedError):  # A metric need not be differentiable.
+        return jax.lax.map(functools.partial(for_batch, slopes=False), (batches, rows))
+
+
 def _matches(array: Any, value: Any) -> np.ndarray:
     return np.argwhere(np.isclose(np.asarray(array, float), value, rtol=0, equal_nan=True))
 
 
-def _jittered(array: jax.Array, jitters: jax.Array) -> jax.Array:
+def _jittered(array: jax.Array, jitters: Any) -> jax.Array:
     """A start of zeros would hide what the function depends on."""
     noise = 0.1 + 0.05 * jnp.sin(jnp.arange(array.size, dtype=float) ** 1.5).reshape(array.shape)
     jittered = jnp.where(array == 0, noise, array * (1 - noise / 10)).astype(array.dtype)

@@ -17,7 +17,7 @@ import numpy as np
 
 from gdjax._data.source import pieces
 from gdjax._tracing.flow import Flow, Place
-from gdjax._tracing.traced import Traced
+from gdjax._tracing.traced import Traced, has_tracer
 
 Limits = tuple[Any, Any]
 _UNLIMITED = -math.inf, math.inf
@@ -88,7 +88,14 @@ def _between(low: Any, high: Any, **fields: Any) -> _Range:
 
 
 def _extremes(array: Any) -> Limits:
-    found = [x.item() for _, part in pieces(array) if part.size for x in (part.min(), part.max())]
+    if has_tracer(array):  # It may hold any number of its type.
+        is_integer = jnp.issubdtype(array.dtype, jnp.integer)
+        return (
+            (jnp.iinfo(array.dtype).min, jnp.iinfo(array.dtype).max) if is_integer else _UNLIMITED
+        )
+    with jax.core.eval_context():  # A transformation would trace the slicing of a JAX array.
+        parts = (part for _, part in pieces(array) if part.size)
+        found = [x.item() for part in parts for x in (part.min(), part.max())]
     return _UNLIMITED if np.isnan(found).any() else (min(found, default=0), max(found, default=0))
 
 
@@ -129,7 +136,7 @@ class Hazards(Flow[_Range]):
     def constant(self, value: Any, *, captured: bool) -> _Range | None:
         if jnp.issubdtype(jnp.result_type(value), jax.dtypes.extended) or jnp.iscomplexobj(value):
             return None
-        if captured and np.ndim(value):
+        if has_tracer(value) or (captured and np.ndim(value)):
             return self._read(Origin(None, value))
         return _Range(lambda: (np.asarray(value).item(),) * 2)
 
@@ -226,7 +233,7 @@ class Hazards(Flow[_Range]):
             return _between(low, high, **fields)
         # Code writes a few negative positions on purpose. A long list of them is data.
         arrays = (self.origins[origin] for origin in index.origins)
-        is_data = any(leaf is not None or len(array) > length for leaf, array in arrays)
+        is_data = any(leaf is not None or np.shape(array)[:1] > (length,) for leaf, array in arrays)
         from_end = frozenset({place} if is_data else ())
         return _between(min(low + length, 0), max(high, length - 1), from_end=from_end, **fields)
 

@@ -1,0 +1,1 @@
+"""`minimize` inside `jit`, `vmap`, `grad`, `jvp` and `scan`."""

@@ -1,0 +1,127 @@
+"""A whole fit as one JAX function, with its derivative."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from gdjax._cache import Cache
+from gdjax._core import fit, loop
+from gdjax._core.loop import LoopShape
+from gdjax._core.rewind import rewind
+from gdjax._core.state import DIVERGED, NEVER, Ending, Records, Run, Scores, Stop
+from gdjax._core.task import Settings, Task
+from gdjax._tracing import jax_settings
+from gdjax._transform.implicit import at_the_minimum
+from gdjax._transform.replay import replay
+from gdjax._transform.runner import TracedRunner
+from gdjax._types import Array, Leaves
+
+
+class Inputs(NamedTuple):
+    task: Task
+    start: Leaves
+    settings: Settings
+    is_refused: Array | None  # whether a traced input is one that a plain call would refuse
+
+
+class Plan(NamedTuple):
+    """What the function is compiled for, besides its inputs' shapes."""
+
+    budget: int
+    shape: LoopShape
+    throw: bool
+    implicit: bool
+
+
+_programs: Cache[Callable[..., Ending]] = Cache(64)
+
+
+def run_whole(inputs: Inputs, plan: Plan) -> Ending:
+    """It is jitted and kept, so that a `grad` or `vmap` with no `jit` around it compiles once."""
+    arrays, structure = jax.tree.flatten(inputs)
+    key = inputs.task.key, jax.tree.structure(inputs[1:]), plan, jax_settings.present()
+    return _programs.get(key, lambda: _build(structure, plan))(*arrays)
+
+
+def _build(structure: Any, plan: Plan) -> Callable[..., Ending]:
+    @jax.custom_jvp
+    def fitted(*arrays: Array) -> Ending:
+        inputs = structure.unflatten(arrays)
+        with inputs.task.placement.precision():
+            return _fit(inputs, plan)
+
+    # The fast loop cannot be reversed, and its verdicts have no derivative. So it finds where the
+    # run ends, and a second function, which agrees with it, is differentiated in its place.
+    @functools.partial(fitted.defjvp, symbolic_zeros=True)
+    def _(arrays: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Ending, Ending]:
+        ending = fitted(*arrays)
+        varied = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+
+        def again(changed: dict[int, Array]) -> Ending:
+            inputs = structure.unflatten(changed.get(i, array) for i, array in enumerate(arrays))
+            runner = TracedRunner(inputs.task, inputs.start, plan.budget, plan.shape)
+            with inputs.task.placement.precision():
+                if plan.implicit:
+                    return at_the_minimum(runner, inputs.settings, inputs.start, ending)
+                return _along_the_steps(runner, inputs.settings, plan, ending.steps)
+
+        points, directions = ({i: values[i] for i in varied} for values in (arrays, tangents))
+        return ending, jax.jvp(again, (points,), (directions,))[1]
+
+    def gdjax_minimize(*arrays: Array) -> Ending:
+        return _marked(fitted(*arrays), plan.throw)
+
+    return jax.jit(gdjax_minimize)
+
+
+def _fit(inputs: Inputs, plan: Plan) -> Ending:
+    runner = TracedRunner(inputs.task, inputs.start, plan.budget, plan.shape)
+    start, first = fit.init(runner, inputs.settings)
+    if inputs.is_refused is not None:
+        start = fit.stop_where(jnp, inputs.is_refused, start, Stop.BAD_INPUT)
+    run, records = loop.advance(inputs.task, plan.shape, start, jnp.int32(plan.budget))
+    return fit.finish(runner, rewind(runner, run), _from_the_start(start, first, records, plan))
+
+
+def _along_the_steps(runner: TracedRunner, settings: Settings, plan: Plan, steps: Array) -> Ending:
+    patience = None if settings.patience is None else jnp.int32(NEVER)
+    start, first = fit.init(runner, settings._replace(gtol=None, patience=patience))
+    run, records = replay(runner.task, start, steps, plan.budget, plan.shape.steps > 0)
+    return fit.report(runner, run, _from_the_start(start, first, records, plan))
+
+
+def _from_the_start(start: Run, first: Scores, later: Records, plan: Plan) -> Records:
+    def joined(length: int, head: Array, tail: Array) -> Array:
+        return jnp.concatenate([head[None], tail[:length]])
+
+    history = jax.tree.map(functools.partial(joined, plan.shape.epochs), first, later.history)
+    kept = zip(start.scored_params, later.trajectory, strict=False)
+    return Records(history, [joined(plan.budget, head, tail) for head, tail in kept])
+
+
+def _marked(ending: Ending, throw: bool) -> Ending:
+    """With NaN past the end of the records, and in place of the error that a plain call raises."""
+
+    def until(last: Array, timeline: Array) -> Array:
+        time = jnp.expand_dims(jnp.arange(len(timeline)), range(1, timeline.ndim))
+        return jnp.where(time <= last, timeline, jnp.nan)
+
+    history = jax.tree.map(functools.partial(until, ending.epochs), ending.records.history)
+    trajectory = [until(ending.steps, timeline) for timeline in ending.records.trajectory]
+    # Bad input raises whatever `throw` says.
+    raises = fit.is_among(ending.stop, DIVERGED if throw else (Stop.BAD_INPUT,))
+    # A product, so that the derivatives are NaN too.
+    params, loss, validation_loss = jax.tree.map(
+        lambda x: x * jnp.where(raises, jnp.nan, 1).astype(x.dtype),
+        (ending.params, ending.loss, ending.validation_loss),
+    )
+    return ending._replace(
+        params=params,
+        loss=loss,
+        validation_loss=validation_loss,
+        records=Records(history, trajectory),
+    )

@@ -1,0 +1,98 @@
+"""Takes a run's steps again, in loops that reverse mode can go back through in little memory.
+
+The steps are cut into parts, and those into smaller parts. Only the state at the start of each part
+is kept, and the backward pass computes the rest again. So n steps keep about 32 log32(n) states.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from gdjax._core import lockstep
+from gdjax._core.order import take_rows
+from gdjax._core.state import Records, Run, Scores
+from gdjax._core.step import end_epoch, params_to_score, pause, take_step
+from gdjax._core.task import Task
+from gdjax._types import Array, Leaves, PyTree
+
+_MOST_PARTS = 32
+
+
+def replay(
+    task: Task, run: Run, steps: Array, budget: int, keeps_trajectory: bool
+) -> tuple[Run, Records]:
+    """Like `loop.advance` from the start, for a run that is known to end after `steps`."""
+    data, batching, per_epoch = task.data, task.batching, task.batching.steps_per_epoch
+    horizon = lockstep.highest(steps)
+
+    def unless_ended(number: Array, move: Callable[[Run], tuple[Run, PyTree]], run: Run) -> PyTree:
+        moves = lockstep.true_if_alone(number < steps)
+        # What a run computes after its end may be NaN, which must not reach its derivative.
+        moved, record = move(lockstep.select(moves, run, jax.lax.stop_gradient(run)))
+        return lockstep.select(moves, moved, run), record
+
+    def step(rows: int, run: Run, number: Array) -> tuple[Run, Leaves]:
+        def move(run: Run) -> tuple[Run, Leaves]:
+            if batching.size:
+                batch = take_rows(task, run.settings, number, rows)
+            else:
+                batch = data.whole(run.settings.dataset) if data else []
+            run = take_step(task, run, number, batch)
+            return run, params_to_score(task, run) if keeps_trajectory else []
+
+        return unless_ended(number, move, run)
+
+    def score(run: Run, last_step: Array) -> tuple[Run, Scores]:
+        return unless_ended(last_step, lambda run: end_epoch(task, run, last_step + 1), run)
+
+    def epoch(run: Run, first: Array) -> tuple[Run, Records]:
+        if not batching.size:
+            run, params = step(batching.rows, run, first)
+            run, scores = score(run, first)
+            return run, Records(scores, [leaf[None] for leaf in params])
+        full_batches, left_over = divmod(batching.rows, batching.size)
+        full_step = functools.partial(step, batching.size)
+        run, path = _scan(full_step, run, first, full_batches, 1, horizon)
+        last = first + per_epoch - 1
+        if left_over:
+            run, params = _before(horizon, functools.partial(step, left_over), run, last)
+            path = [jnp.concatenate([a, b[None]]) for a, b in zip(path, params, strict=True)]
+        run, scores = _before(horizon, score, run, last)
+        return run, Records(scores, path)
+
+    run, epochs = run._replace(evaluation_params=None), max(1, batching.epochs_in(budget))
+    run, (history, paths) = _scan(epoch, run, jnp.int32(0), epochs, per_epoch, horizon)
+    trajectory = [path.reshape(epochs * per_epoch, *path.shape[2:]) for path in paths]
+    return pause(task, run, steps), Records(history, trajectory)
+
+
+Body = Callable[[Run, Array], tuple[Run, PyTree]]
+
+
+def _scan(body: Body, run: Run, first: Array, count: int, stride: int, end: Array) -> PyTree:
+    """`lax.scan` over `count` steps that lie `stride` apart. It skips those from `end` on."""
+    levels = max(1, math.ceil(math.log(count, _MOST_PARTS)))
+    parts = math.ceil(count ** (1 / levels))
+    end = first + jnp.minimum(end - first, count * stride)
+
+    def level(depth: int, run: Run, first: Array) -> tuple[Run, PyTree]:
+        inner = functools.partial(level, depth - 1) if depth else body
+        part = jax.checkpoint(functools.partial(_before, end, inner), prevent_cse=False)
+        starts = first + jnp.arange(parts, dtype=jnp.int32) * (stride * parts**depth)
+        return jax.lax.scan(part, run, starts)
+
+    run, records = level(levels - 1, run, first)
+    return run, jax.tree.map(lambda x: x.reshape(parts**levels, *x.shape[levels:])[:count], records)
+
+
+def _before(end: Array, body: Body, run: Run, step: Array) -> tuple[Run, PyTree]:
+    """`body(run, step)`, or from `end` on the run as it is, with a record of zeros."""
+    body = jax.jit(body)  # so that it is traced once
+
+    def skip(run: Run, step: Array) -> tuple[Run, PyTree]:
+        return run, jax.tree.map(jnp.zeros_like, body.eval_shape(run, step)[1])
+
+    return jax.lax.cond(step < end, body, skip, run, step)

@@ -1,0 +1,54 @@
+"""The core's `Runner` inside a JAX transformation: one run, in traced arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gdjax._core import lockstep, loop, score, step
+from gdjax._core.loop import LoopShape
+from gdjax._core.runner import Tree, where
+from gdjax._core.state import NEVER, Run, Scores
+from gdjax._core.task import Settings, Task
+from gdjax._types import Array, Leaves, PyTree
+
+
+class TracedRunner:
+    """`Runner` documents the methods."""
+
+    xp: Any = jnp
+
+    def __init__(self, task: Task, start: Leaves, budget: int, shape: LoopShape) -> None:
+        self.task, self.budget, self._start = task, budget, start
+        self._shape = shape._replace(epochs=0, steps=0)
+
+    def begin(self, settings: Settings) -> tuple[Run, Scores]:
+        return step.begin(self.task, self._start, settings)
+
+    def advance(self, run: Run) -> Run:
+        return loop.advance(self.task, self._shape, run, NEVER)[0]
+
+    def score(self, settings: Settings, params: Leaves) -> Scores:
+        return score.assess(self.task, params, settings, self._start)
+
+    def first_loss(self, run: Run) -> Array:
+        return self.score(run.settings, run.scored_params).loss
+
+    def when(
+        self, mask: Array, function: Callable[..., Tree], default: Tree, *each: PyTree
+    ) -> Tree:
+        return jax.lax.cond(
+            lockstep.for_any(mask),
+            lambda: where(jnp, mask, function(*each), default),
+            lambda: default,
+        )
+
+    def repeat(
+        self,
+        goes_on: Callable[[Tree], Array],
+        body: Callable[..., Tree],
+        state: Tree,
+        *each: PyTree,
+    ) -> Tree:
+        return jax.lax.while_loop(goes_on, lambda state: body(state, *each), state)

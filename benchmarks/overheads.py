@@ -28,12 +28,8 @@ def _fit(work, data=None, **options):
 
 
 def fixed_cost():
-    centre = np.ones(3)
     calls = {
         "no data": lambda: gd.minimize(lambda x: (x - 1) ** 2, 3, learning_rate=0.2, steps=1),
-        "no data, traced again as it reads an array": lambda: gd.minimize(
-            lambda x: ((x - centre) ** 2).sum(), np.zeros(3), learning_rate=0.2, steps=1
-        ),
         "linear, mini-batches": _fit(workloads.linear(64, 8, 32, 1)),
         "housing network": _fit(workloads.housing(), steps=1, epochs=None, learning_rate=1e-5),
     }

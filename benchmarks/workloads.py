@@ -204,7 +204,7 @@ WIDE = {
     ),
     "batch 16, linear, gtol": (5, lambda: linear(10_000, 12, 16, 30, gtol=1e-9)),
     "batch 16, linear, trajectory": (5, lambda: linear(10_000, 12, 16, 30, trajectory=True)),
-    "batch 1,024, linear, 5,000,000 x 10": (3, lambda: linear(5_000_000, 10, 1024, 2)),
+    "batch 1,024, linear, 5,000,000 x 10": (3.5, lambda: linear(5_000_000, 10, 1024, 2)),
     "batch 128, logistic, 100,000 x 1,000": (3, lambda: logistic(100_000, 1000, 128, 3, 0.1)),
     "full batch, linear, 20,000 x 50": (0.9, lambda: linear(20_000, 50, None, 300, 0.1)),
     "batch 128, embeddings, 100,000 rows": (0.9, lambda: embedding(100_000, 128, 5)),

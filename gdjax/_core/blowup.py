@@ -17,6 +17,8 @@ from gdjax._types import Array
 
 # Rises above the start, in units of the loss's scale, that need no further proof.
 _HUGE, _HUGE_AND_SOARING = 1e8, 1e4
+# A loss soars if it ends so many times above its peak. An epoch's mean flattens any peak.
+_LEAP, _LEAP_IN_BATCHES = 2, 10
 # A copy has blown up once its loss has risen this many times higher than any seen before.
 _PROOF = 1e6
 # It has so many times the run's steps to get there, or longer if its growth is slow but steady.
@@ -128,7 +130,7 @@ def _weigh(runner: Runner, is_open: Array, run: Run, epochs: Array, signs: _Sign
     blank = runner.score(run.settings, [xp.zeros_like(leaf) for leaf in run.params]).loss
     scale = xp.fmax(xp.fmax(abs(start), xp.where(xp.isfinite(blank), abs(blank), 0)), 1)
     # Adaptive optimizers overshoot most at first; a blow-up is worst at the end.
-    is_soaring = (end > 2 * peak) & (peak - start > scale)
+    is_soaring = (end > (_LEAP_IN_BATCHES if runner.task.batching.size else _LEAP) * peak) & (peak - start > scale)
     is_huge = end - start > xp.where(is_soaring, _HUGE_AND_SOARING, _HUGE) * scale
 
     goal = _PROOF * xp.fmax(scale, xp.fmax(peak, end) - low)

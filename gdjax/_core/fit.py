@@ -67,12 +67,13 @@ def report(runner: Runner, run: Run, records: Records) -> Ending:
 def partial_epoch_loss(runner: Runner, run: Run) -> Array:
     """The mean batch loss of the run's unfinished epoch, or NaN if it has none."""
     batching, total = runner.task.batching, run.epoch_loss.total
-    share = (run.step % batching.steps_per_epoch) * batching.size / batching.rows
+    batches = run.step % batching.steps_per_epoch
+    share = batches.astype(total.dtype) * (batching.size / batching.rows)
     if run.skipped is not None:
         share = share - run.skipped
     # Dividing by NaN would spoil the derivative of a run that has no such epoch.
     mean = total / runner.xp.where(share > 0, share, 1)
-    return runner.xp.where(share > 0, mean, np.nan).astype(total.dtype)
+    return runner.xp.where(share > 0, mean, np.nan)
 
 
 def stop_where(xp: Any, mask: Array, run: Run, reason: Stop) -> Run:

@@ -102,7 +102,8 @@ def trace(name: str, function: Function, *arguments: PyTree) -> Traced:
     # JAX reuses its float32 copy of a NumPy array for as long as anything holds it, even after the
     # array has changed. So nothing here may hold it: a kept exception would keep it alive.
     captured = [np.asarray(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
-    jaxpr = core.ClosedJaxpr(closed.jaxpr, captured).jaxpr
+    # A jaxpr may hold its arrays too, and caches keep it. So it gets only their types.
+    jaxpr = core.ClosedJaxpr(closed.jaxpr, list(map(jax.typeof, closed.consts))).jaxpr
     try:
         return Traced(captured, jaxpr, Key(fingerprint(jaxpr)), arguments, None)
     except Opaque:

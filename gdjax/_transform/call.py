@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -54,20 +54,19 @@ def _refuse_what_needs_the_host(arguments: Arguments, for_the_host: dict[str, An
     given["progress=True"] = bool(arguments.progress)
     given["learning_rate='auto'"] = isinstance(arguments.learning_rate, str)
     for name in ("data", "validation_data"):
-        # A list of numbers is one array, and may be long.
-        leaves = jax.tree.leaves(getattr(arguments, name), lambda node: isinstance(node, list))
+        leaves = jax.tree.leaves(getattr(arguments, name), _is_iterable_of_batches)
         given[f"A file as {name}"] = any(map(is_on_disk, leaves))
-        given[f"An iterable as {name}"] = any(
-            isinstance(leaf, Iterable)
-            and not isinstance(leaf, list | range)
-            and not hasattr(leaf, "shape")
-            for leaf in leaves
-        )
+        given[f"An iterable as {name}"] = any(map(_is_iterable_of_batches, leaves))
     if refused := [name for name, is_given in given.items() if is_given]:
         raise TypeError(
-            f"{refused[0]} needs the host, so it cannot be used inside jax.jit, jax.vmap, jax.grad or "
-            "the like. Leave it out, or call gd.minimize outside the transformation."
+            f"{refused[0]} needs the host, so it cannot be used inside jax.jit, jax.vmap or "
+            "jax.grad. Leave it out, or call gd.minimize outside the transformation."
         )
+
+
+def _is_iterable_of_batches(node: Any) -> bool:
+    is_leaf = not isinstance(node, Mapping | Sequence) and not hasattr(node, "shape")
+    return is_leaf and isinstance(node, Iterable)
 
 
 def _faults(problem: Problem, floats: dict[str, Array]) -> Iterator[Array]:

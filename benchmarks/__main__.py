@@ -7,7 +7,11 @@ import jax
 from benchmarks import choosing, overheads, race, transformed
 from benchmarks.workloads import SUITES
 
-OTHER_SUITES = {"choosing": choosing.report, "overheads": overheads.report, "transformed": transformed.report}
+OTHER_SUITES = {
+    "choosing": choosing.report,
+    "overheads": overheads.report,
+    "transformed": transformed.report,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

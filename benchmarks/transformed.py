@@ -16,27 +16,33 @@ def _by_gdjax(work, params, data, rate):
     return gd.minimize(work.loss, params, data, learning_rate=rate, epochs=work.epochs, **options)
 
 
-def _by_hand(work, params, data, rate):
-    """Batch descent as a bare `scan`, with no history and no checks."""
+def _by_hand(work, params, data, rate, *, is_bare):
+    """Batch descent as a `scan` with no checks. A bare one keeps no history either."""
     optimizer = getattr(optax, work.optimizer)(rate)
 
     def step(carry, _):
         params, state = carry
-        updates, state = optimizer.update(jax.grad(work.loss)(params, *data), state, params)
-        return (optax.apply_updates(params, updates), state), None
+        loss, gradient = jax.value_and_grad(work.loss)(params, *data)
+        updates, state = optimizer.update(gradient, state, params)
+        return (optax.apply_updates(params, updates), state), None if is_bare else loss
 
-    return jax.lax.scan(step, (params, optimizer.init(params)), length=work.epochs)[0][0]
+    (params, _), losses = jax.lax.scan(step, (params, optimizer.init(params)), length=work.epochs)
+    return params, losses
 
 
-def _pair(work, transform, data=None, calls=1):
-    """Each side returns the fitted parameters. `calls` is for a job too short to time alone."""
+def _pair(work, transform, *, is_bare, data=None, calls=1):
+    """Both sides return the same arrays. `calls` is for a job too short to time alone."""
     inputs = jax.device_put((work.params, data or work.data, work.rate))
 
+    def by_gdjax(*arguments):
+        run = _by_gdjax(work, *arguments)
+        return run.params, None if is_bare else run.history["loss"]
+
     def side(fit):
-        jitted = jax.jit(transform(functools.partial(fit, work)))
+        jitted = jax.jit(transform(fit))
         return lambda: [jax.block_until_ready(jitted(*inputs)) for _ in range(calls)]
 
-    return side(lambda *arguments: _by_gdjax(*arguments).params), side(_by_hand), calls
+    return side(by_gdjax), side(functools.partial(_by_hand, work, is_bare=is_bare)), calls
 
 
 def mini_batches():
@@ -44,27 +50,31 @@ def mini_batches():
     fit = jax.jit(functools.partial(_by_gdjax, work))
     by_hand = [jax_sides.scan(work, gather_epoch=flag) for flag in (False, True)]
     times = warm(dict(enumerate(by_hand)))
-    return lambda: fit(work.params, work.data, work.rate).params, by_hand[min(times, key=times.get)], 1
+    return (
+        lambda: fit(work.params, work.data, work.rate).params,
+        by_hand[min(times, key=times.get)],
+        1,
+    )
 
 
 def small_fit():
-    return _pair(workloads.linear(8, 3, None, 20), lambda fit: fit, calls=200)
+    return _pair(workloads.linear(8, 3, None, 20), lambda fit: fit, is_bare=True, calls=200)
 
 
 def many_fits(work, count):
     rng = np.random.default_rng(0)
     *features, targets = (np.stack([x] * count) for x in work.data)
     data = *features, targets + rng.normal(0, 0.1, targets.shape).astype(np.float32)
-    return _pair(work, lambda fit: jax.vmap(fit, (None, 0, None)), data)
+    return _pair(work, lambda fit: jax.vmap(fit, (None, 0, None)), is_bare=False, data=data)
 
 
 def derivative_in_the_rate():
     work = workloads.curve_fit(1, 10_000)
 
     def slope(fit):
-        return jax.grad(lambda params, data, rate: work.loss(fit(params, data, rate), *data), 2)
+        return jax.grad(lambda params, data, rate: work.loss(fit(params, data, rate)[0], *data), 2)
 
-    return _pair(work, slope)
+    return _pair(work, slope, is_bare=True)
 
 
 # By name: the least ratio, and the job.
@@ -90,6 +100,12 @@ def report(only: str) -> None:
             ours, theirs, calls = job()
             first = seconds(ours)
             times = [1000 * x / calls for x in warm({0: ours, 1: theirs}, 15).values()]
-            yield name, *(f"{x:.3g}" for x in times), f"{times[1] / times[0]:.2f}", target, f"{first:.1f}"
+            yield (
+                name,
+                *(f"{x:.3g}" for x in times),
+                f"{times[1] / times[0]:.2f}",
+                target,
+                f"{first:.1f}",
+            )
 
     print_table(["workload", "gdjax ms", "by hand ms", "ratio", "target", "first call s"], rows())

@@ -56,7 +56,25 @@ def test_batch_sizes(example):
     found = example("batch_sizes")
     slope, _ = np.polyfit(found.X[:, 0], found.y, 1)
     assert [run.steps for run in found.runs] == [3000, 300, 30]
-    assert np.ravel(found.runs.params["w"]) == pytest.approx([slope] * 3, abs=0.3)
+    # SGD never settles at this rate, but wanders around the answer.
+    settled = [run.trajectory["w"][run.steps // 2 :].mean() for run in found.runs]
+    assert settled == pytest.approx([slope] * 3, abs=0.3)
+
+
+@pytest.mark.slow
+def test_tuning_a_penalty(example):
+    found = example("tuning_a_penalty", draws=False)
+    (X, y), penalties = found.training, np.logspace(-3, 1, 400)
+    fits = (np.linalg.solve(X.T @ X / 40 + x * np.eye(30), X.T @ y / 40) for x in penalties)
+    errors = [np.mean((found.held_out[0] @ w - found.held_out[1]) ** 2) for w in fits]
+    assert np.exp(found.run.params) == pytest.approx(penalties[np.argmin(errors)], rel=0.03)
+
+
+@pytest.mark.slow
+def test_learning_a_start(example):
+    found = example("learning_a_start", draws=False)
+    # No one curve fits this family of waves to better than 0.3, so the three steps must count.
+    assert found.run.loss < 0.15 < 0.5 < found.run.history["loss"][0]
 
 
 @pytest.mark.slow

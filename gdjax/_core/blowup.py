@@ -130,7 +130,9 @@ def _weigh(runner: Runner, is_open: Array, run: Run, epochs: Array, signs: _Sign
     blank = runner.score(run.settings, [xp.zeros_like(leaf) for leaf in run.params]).loss
     scale = xp.fmax(xp.fmax(abs(start), xp.where(xp.isfinite(blank), abs(blank), 0)), 1)
     # Adaptive optimizers overshoot most at first; a blow-up is worst at the end.
-    is_soaring = (end > (_LEAP_IN_BATCHES if runner.task.batching.size else _LEAP) * peak) & (peak - start > scale)
+    is_soaring = (end > (_LEAP_IN_BATCHES if runner.task.batching.size else _LEAP) * peak) & (
+        peak - start > scale
+    )
     is_huge = end - start > xp.where(is_soaring, _HUGE_AND_SOARING, _HUGE) * scale
 
     goal = _PROOF * xp.fmax(scale, xp.fmax(peak, end) - low)

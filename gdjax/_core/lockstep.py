@@ -47,3 +47,39 @@ def select(moves: Array, new: PyTree, old: PyTree) -> PyTree:
         return a if a is b else jax.lax.select(moves, a, b)
 
     return jax.tree.map(choose, new, old)
+
+
+# `vmap` puts a buffer's runs first, so that writing one entry for all would touch a cache line for
+# each. These two use its memory as if time came first. Nothing else may read it in between.
+
+
+@custom_vmap
+def write(buffer: Array, entry: Array, slot: Array) -> Array:
+    """`slot` must be the same for all runs. One past the end counts as the last."""
+    return jax.lax.dynamic_update_index_in_dim(buffer, entry, slot, 0, allow_negative_indices=False)
+
+
+@write.def_vmap
+def _(runs: int, is_batched: list[bool], buffer: Array, entry: Array, slot: Array) -> Any:
+    if not is_batched[0]:
+        buffer = jnp.repeat(buffer[:, None], runs, axis=1).reshape(runs, *buffer.shape)
+    entries = jnp.broadcast_to(entry, (runs, *buffer.shape[2:]))
+    return write(_time_first(buffer), entries, slot).reshape(buffer.shape), True
+
+
+@custom_vmap
+def read(buffer: Array) -> Array:
+    """What `write` has put in it."""
+    return buffer
+
+
+@read.def_vmap
+def _(runs: int, is_batched: list[bool], buffer: Array) -> tuple[Array, bool]:
+    return (
+        (read(_time_first(buffer)).swapaxes(0, 1), True) if is_batched[0] else (read(buffer), False)
+    )
+
+
+def _time_first(buffer: Array) -> Array:
+    runs, length, *entry = buffer.shape
+    return buffer.reshape(length, runs, *entry)

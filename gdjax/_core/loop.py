@@ -41,7 +41,7 @@ def advance(task: Task, shape: LoopShape, run: Run, until: Array) -> tuple[Run, 
         _Carry(loop.start, run._replace(evaluation_params=None), loop.empty_records()),
     )
     step = jnp.where(can_move, jnp.minimum(step, moved.last_step), run.step)
-    return pause(task, moved, jnp.maximum(step, run.step)), records
+    return pause(task, moved, jnp.maximum(step, run.step)), jax.tree.map(lockstep.read, records)
 
 
 class _Loop(NamedTuple):
@@ -140,9 +140,4 @@ class _Loop(NamedTuple):
 
 
 def _write(buffers: PyTree, values: PyTree, slot: Array) -> PyTree:
-    def write(buffer: Array, value: Array) -> Array:
-        return jax.lax.dynamic_update_index_in_dim(
-            buffer, value, slot, 0, allow_negative_indices=False
-        )
-
-    return jax.tree.map(write, buffers, values)
+    return jax.tree.map(lambda *pair: lockstep.write(*pair, slot), buffers, values)

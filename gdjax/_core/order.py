@@ -7,6 +7,7 @@ rotation loses no entry, so any count of rows is permuted exactly.
 Changing anything here changes every seed's orders.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -16,9 +17,10 @@ import numpy as np
 from gdjax._core.task import Settings, Task
 from gdjax._types import Leaves
 
-_ROUNDS = 4
-# On a small grid, two rows often share a line or a column, and so stay together for longer.
-_SMALL_GRID_ROWS, _SMALL_GRID_ROUNDS = 256, 12
+_LEAST_ROUNDS = 4
+# Two rows stay side by side through a round about once in a line's length. There are enough rounds
+# to make that a mere 2 ** -16 of their fair chance of being neighbours.
+_SAFETY_BITS = 16
 # Odd multipliers that spread each bit over the others.
 _FIRST, _SECOND, _GOLDEN = np.uint32([0x7FEB352D, 0x846CA68B, 0x9E3779B9])
 
@@ -41,25 +43,21 @@ def take_rows(task: Task, settings: Settings, step: jax.Array, count: int) -> Le
 
 def rows_at(positions: jax.Array, rows: int, seed: jax.Array, epoch: jax.Array) -> jax.Array:
     """The rows that stand at these positions of an epoch's order."""
-    bits = ((rows - 1).bit_length() + 1) // 2
+    bits = max(1, (rows.bit_length() - 1) // 2)
     width = np.uint32(2**bits)
     full_lines, last_width = np.uint32(divmod(rows, 2**bits))
 
-    def one_round(number: jax.Array, key: jax.Array) -> tuple[jax.Array, None]:
+    def one_round(done: jax.Array, number: jax.Array) -> jax.Array:
+        salts = (2 * done + 1) * _GOLDEN, (2 * done + 2) * _GOLDEN
+        down, along = (_hash(_hash(seed + salt) + epoch.astype(np.uint32)) for salt in salts)
         line, column = number >> bits, number & (width - 1)
-        line = _rotate(line, column ^ key[0], full_lines + (column < last_width))
-        column = _rotate(column, line ^ key[1], jnp.where(line < full_lines, width, last_width))
-        return (line << bits) | column, None
+        line = _rotate(line, column ^ down, full_lines + (column < last_width))
+        column = _rotate(column, line ^ along, jnp.where(line < full_lines, width, last_width))
+        return (line << bits) | column
 
-    keys = _round_keys(rows, seed, epoch)
-    return jax.lax.scan(one_round, positions.astype(np.uint32), keys)[0].astype(np.int32)
-
-
-def _round_keys(rows: int, seed: jax.Array, epoch: jax.Array) -> jax.Array:
-    """All that decides an epoch's order: two numbers for each round."""
-    rounds = _ROUNDS if rows >= _SMALL_GRID_ROWS else _SMALL_GRID_ROUNDS
-    salts = np.arange(1, 2 * rounds + 1, dtype=np.uint32).reshape(rounds, 2) * _GOLDEN
-    return _hash(_hash(seed + salts) + epoch.astype(np.uint32))
+    rounds = np.uint32(max(_LEAST_ROUNDS, math.ceil((math.log2(rows) + _SAFETY_BITS) / bits)))
+    numbers = jax.lax.fori_loop(np.uint32(0), rounds, one_round, positions.astype(np.uint32))
+    return numbers.astype(np.int32)
 
 
 def _rotate(place: jax.Array, hashed_by: jax.Array, length: jax.Array) -> jax.Array:

@@ -115,8 +115,9 @@ def _lower(
 
 
 def _build(lowered: Any, task: Task, width: int) -> Function:
-    options = {}
+    options: dict[str, Any] = {}
     if task.placement.on_cpu:
+        options["xla_cpu_prefer_vector_width"] = 512  # XLA's default leaves half of AVX-512 idle.
         if width > 1 and not sizing.reading_dominates(task, width):
             # A tile's step is small, and XLA's library kernels cost more to call than they save.
             options["xla_cpu_experimental_ynn_fusion_type"] = ""

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,17 +11,21 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from gdjax._cache import Cache
 from gdjax._core.optimizer import Optimizer, Traits
 from gdjax._problem import protocol
 from gdjax._problem.guards.gradients import have_gradients
 from gdjax._problem.params import Layout
-from gdjax._problem.schedules import Schedule, schedules_in
+from gdjax._problem.schedules import Schedule, is_optax, schedules_in
+from gdjax._tracing import jax_settings
 from gdjax._tracing.traced import Traced, float_shape, shape_of, trace
 from gdjax._types import Leaves, OptimizerLike, PyTree
 
 _NAME = "The optimizer or its schedule"
 _MOST_WIDENINGS = 8
 _CYCLE_FIELDS = ".mini_step", ".steps_since_sync"  # of optax.MultiSteps and optax.contrib.sam
+
+_traces: Cache[Optimizer] = Cache(256)
 
 
 class Choice(NamedTuple):
@@ -33,7 +38,26 @@ class Choice(NamedTuple):
     def trace(
         self, layout: Layout, shapes: Leaves, losses: Mapping[int, Traced], *, projects: bool
     ) -> Optimizer:
-        return _Tracer(self, layout, shapes, losses, projects).trace()
+        def trace_anew() -> Optimizer:
+            return _Tracer(self, layout, shapes, losses, projects).trace()
+
+        if not self._is_plain_optax() or any(loss.opaque for loss in losses.values()):
+            return trace_anew()
+        # Adam on a small network takes as long to trace as a thousand of its steps.
+        choice = self.source, repr(self.fixed), self.varying
+        params = layout.structure, tuple(leaf is None for leaf in layout.fixed), tuple(shapes)
+        loss_keys = tuple((rows, loss.key) for rows, loss in losses.items())
+        return _traces.get(
+            (choice, params, loss_keys, projects, jax_settings.present()), trace_anew
+        )
+
+    def _is_plain_optax(self) -> bool:
+        """Whether it is one of optax's own functions with plain numbers, which cannot go stale."""
+        source = self.source
+        is_own = (
+            isinstance(source, types.FunctionType) and is_optax(source) and not source.__closure__
+        )
+        return is_own and all(isinstance(x, int | float | None) for x in self.fixed.values())
 
 
 class _CallsLoss(Exception):

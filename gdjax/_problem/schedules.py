@@ -61,7 +61,7 @@ def _search(node: Any, period: Any, seen: set[int]) -> Iterator[Schedule]:
 
 
 def _contents(node: Any) -> dict[Any, Any]:
-    if isinstance(node, types.FunctionType) and _is_optax(node):
+    if isinstance(node, types.FunctionType) and is_optax(node):
         cells = zip(node.__code__.co_freevars, node.__closure__ or (), strict=True)
         return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
     if isinstance(node, types.MethodType):
@@ -73,7 +73,7 @@ def _contents(node: Any) -> dict[Any, Any]:
     return node if isinstance(node, dict) else {}
 
 
-def _is_optax(function: types.FunctionType) -> bool:
+def is_optax(function: types.FunctionType) -> bool:
     # Not `__module__`, which functools.wraps copies onto a user's wrapper.
     return function.__globals__.get("__name__", "").startswith("optax.")
 

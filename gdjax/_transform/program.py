@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from gdjax._cache import Cache
-from gdjax._core import fit, loop
+from gdjax._core import fit, lockstep, loop
 from gdjax._core.loop import LoopShape
 from gdjax._core.rewind import rewind
+from gdjax._core.runner import where
 from gdjax._core.state import DIVERGED, NEVER, Ending, Records, Run, Scores, Stop
 from gdjax._core.task import Settings, Task
 from gdjax._tracing import jax_settings
@@ -83,7 +84,12 @@ def _fit(inputs: Inputs, plan: Plan) -> Ending:
     start, first = fit.init(runner, inputs.settings)
     if inputs.is_refused is not None:
         start = fit.stop_where(jnp, inputs.is_refused, start, Stop.BAD_INPUT)
-    run, records = loop.advance(inputs.task, plan.shape, start, jnp.int32(plan.budget))
+    # Under `vmap`, holding a bad start still would slow every step. It is put back afterwards.
+    free = start._replace(last_step=jnp.int32(NEVER)) if inputs.settings.gtol is None else start
+    has_started = start.stop == Stop.RUNNING
+    until = jnp.int32(plan.budget) * lockstep.for_any(has_started)
+    run, records = loop.advance(inputs.task, plan.shape, free, until)
+    run = where(jnp, has_started, run, start)
     return fit.finish(runner, rewind(runner, run), _from_the_start(start, first, records, plan))
 
 

@@ -73,7 +73,7 @@ def test_tuning_a_penalty(example):
 @pytest.mark.slow
 def test_learning_a_start(example):
     found = example("learning_a_start", draws=False)
-    # No one curve fits this family of waves to better than 0.3, so the three steps must count.
+    # No one curve fits this family of waves to better than 0.5, so the three steps must count.
     assert found.run.loss < 0.15 < 0.5 < found.run.history["loss"][0]
 
 

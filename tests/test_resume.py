@@ -193,16 +193,21 @@ def stored_call(**options):
 
 
 def test_the_stored_format_1_still_opens(tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "tests/checkpoint-format-1", tmp_path, dirs_exist_ok=True)
-    expected, advance, starts = stored_call(steps=40), Tiling.advance, []
+    shutil.copytree(ROOT / "tests/saves/format-1-first", tmp_path, dirs_exist_ok=True)
+    advance, starts = Tiling.advance, []
 
     def watching(tiling, run, start, stop):
         starts.append(start)
         return advance(tiling, run, start, stop)
 
     monkeypatch.setattr(Tiling, "advance", watching)
-    assert_same_run(stored_call(steps=40, checkpoint=tmp_path), expected, 1e-4, 1e-6)
+    stored = stored_call(steps=17, checkpoint=tmp_path)
+    assert not starts
+    assert linear_loss(stored.params, *HELD_OUT) == pytest.approx(stored.validation_loss, rel=1e-5)
+    longer = stored_call(steps=40, checkpoint=tmp_path)
     assert starts[0] == 17
+    assert (longer.trajectory["w"][:18] == stored.trajectory["w"]).all()
+    assert longer.validation_loss < stored.validation_loss
 
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
@@ -328,7 +333,7 @@ STORED = {
 
 @pytest.mark.parametrize("name", STORED)
 def test_other_stored_saves_of_format_1_open(name, tmp_path):
-    shutil.unpack_archive(ROOT / "tests/checkpoints-format-1.zip", tmp_path)
+    shutil.unpack_archive(ROOT / "tests/saves/format-1-odd.zip", tmp_path)
     call = functools.partial(fit, checkpoint=tmp_path / name, **STORED[name])
     with pytest.raises(ValueError, match="has done 17 steps"):
         call(steps=16)

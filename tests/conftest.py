@@ -12,6 +12,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
+def compile_quickly(request, monkeypatch):
+    """Most of the tests' time is LLVM's, spent on loops that then run for a millisecond."""
+    is_quick = not request.node.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))  # for a test's processes
+
+
+@pytest.fixture(autouse=True)
 def close_figures():
     yield
     pyplot.close("all")

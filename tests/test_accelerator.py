@@ -86,6 +86,7 @@ def test_the_state_stays_on_the_device_between_chunks(accelerator, monkeypatch):
     assert re.fullmatch("(fetch)+upload(chunk){39}(fetch)+", "".join(events))
 
 
+@pytest.mark.slow
 def test_tiles_fit_in_the_devices_memory(accelerator):
     def call():
         start = gd.models.init_mlp(jax.random.key(0), [3, 64, 1])

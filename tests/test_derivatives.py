@@ -49,6 +49,7 @@ def test_a_run_that_diverged_has_no_derivative():
     assert np.isnan(jax.grad(end)(1.5))
 
 
+@pytest.mark.slow
 def test_a_network_in_mini_batches_equals_a_hand_written_loop():
     steps, orders = 17, row_orders(50, 3, 0)
 

@@ -67,6 +67,7 @@ def test_rate_zero_gives_the_full_loss_each_epoch():
     assert run.history["loss"] == pytest.approx([np.mean(y**2) / 2] * 3)
 
 
+@pytest.mark.optimised
 def test_a_long_epoch_adds_up_accurately():
     run = gd.minimize(
         lambda p, y: (y + 0 * p).mean(),

@@ -13,6 +13,8 @@ from support import row_orders
 import gdjax as gd
 from gdjax._core.order import rows_at
 
+pytestmark = pytest.mark.optimised
+
 each_way = pytest.mark.parametrize("varied", ["seed", "epoch"])
 
 

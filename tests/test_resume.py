@@ -51,6 +51,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("batch_size", [8, None])
 @pytest.mark.parametrize("stop", [0, 1, 6, 7, 24, 299])
 def test_resuming_at_any_step_is_exact(stop, batch_size):

@@ -8,6 +8,8 @@ from support import assert_close, row_orders
 
 import gdjax as gd
 
+pytestmark = pytest.mark.optimised
+
 SIZES = [1, 2, 31, 33, 256, 1023, 1025, 4095, 4096, 5000, 8193, 16_384, 32_769, 65_536, 262_145]
 each_size = pytest.mark.parametrize("size", SIZES)
 

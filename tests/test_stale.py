@@ -85,6 +85,7 @@ def by_hand(loss, optimizer, start=START, steps=STEPS):
 
 
 @pytest.mark.parametrize("changed", range(CHOICES))
+@pytest.mark.slow
 def test_random_pairs_that_differ_in_one_choice(changed):
     choices = np.random.default_rng(changed).integers(2, size=CHOICES)
     for _ in range(2):

@@ -70,6 +70,7 @@ def test_each_run_equals_its_solo_run(options, in_turns, x64, monkeypatch):
         ],
     ],
 )
+@pytest.mark.slow
 def test_arguments_can_vary(grid):
     names = grid if isinstance(grid, dict) else ()
     given = {"learning_rate": 0.05} | {name: None for name in names if name not in ("optimizer",)}

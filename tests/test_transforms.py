@@ -58,8 +58,11 @@ def run_of(results, number):
     return jax.tree.map(lambda leaf: leaf[number], results)
 
 
-@pytest.mark.parametrize("options", CALLS.values(), ids=CALLS)
-def test_vmap_gives_each_plain_run(options):
+@pytest.mark.parametrize(
+    "name", [x if x == "everything" else pytest.param(x, marks=pytest.mark.slow) for x in CALLS]
+)
+def test_vmap_gives_each_plain_run(name):
+    options = CALLS[name]
     rates = np.float32([0.01, 0.05, 0.1])
     results = jax.vmap(functools.partial(train, **options))(rates)
     for number, rate in enumerate(rates):
@@ -69,6 +72,7 @@ def test_vmap_gives_each_plain_run(options):
 
 
 @pytest.mark.parametrize("name", ["everything", "gtol"])
+@pytest.mark.slow
 def test_jit_gives_the_plain_run(name):
     expected = train(0.05, **CALLS[name])
     assert expected.steps < CALLS[name]["steps"]
@@ -132,6 +136,7 @@ def test_slow_growth_is_proven_by_a_copy_inside_jit():
     assert [call(rate).status for rate in (0.999, 1.001)] == ["completed", "diverged"]
 
 
+@pytest.mark.slow
 def test_an_equinox_module_keeps_its_functions():
     def loss(model, X, y):
         return jnp.mean((jax.vmap(model)(X) - y) ** 2)
@@ -221,6 +226,7 @@ def test_plain_results_are_pytrees_too():
     )
 
 
+@pytest.mark.slow
 def test_a_transformation_without_jit_compiles_once(compilations):
     def final_loss(rate):
         return fit(learning_rate=rate, epochs=2).loss

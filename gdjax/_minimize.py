@@ -13,7 +13,7 @@ from gdjax._host.driver import Pauses, solve
 from gdjax._host.job import Job
 from gdjax._problem.arguments import Arguments, check_arguments, flag, function, scalar
 from gdjax._problem.grid import single_run
-from gdjax._problem.problem import build_problems
+from gdjax._problem.problem import Problem, build_problems
 from gdjax._result.errors import DivergedError, with_result
 from gdjax._result.result import Result
 from gdjax._result.status import Status
@@ -126,23 +126,29 @@ def _minimize_on_the_host(
     grid = single_run(arguments)
     settings = {"learning_rate": grid["learning_rate"][0]}
     (problem,) = build_problems(arguments, grid)
-
-    def call_back(jobs: Sequence[Job], share: float) -> None:
-        (job,) = jobs
-        is_new = job.steps_done[0] == job.step > (resume.steps if resume else 0)
-        # Only True stops it: a callback that logs may return a count of characters.
-        if callback and is_new and scalar(callback(conclude(job).result(0, settings))) is True:
-            job.retire(job.alive, Stop.CALLBACK)
-
-    per_epoch = problem.task.batching.steps_per_epoch
-    epoch_ends = (min(1, e * per_epoch / problem.steps) for e in range(1, problem.epochs + 1))
-    pauses = Pauses(epoch_ends if callback else (), call_back)
-    (outcome,), error = solve(
-        [problem], pauses, with_chosen_rates, resume._saved if resume else None
-    )
+    pauses = _callback_pauses(callback, problem, settings, resume) if callback else Pauses(())
+    earlier = resume._saved if resume else None
+    (outcome,), error = solve([problem], pauses, choose_rates=with_chosen_rates, earlier=earlier)
     result = outcome.result(0, settings)
     if error:
         raise with_result(error, result)
     if throw and result.status == Status.diverged:
         raise DivergedError(" ".join([result.message, *advice(problem, result)]), result)
     return result
+
+
+def _callback_pauses(
+    callback: Function, problem: Problem, settings: dict[str, Any], resume: Result | None
+) -> Pauses:
+    """A pause at the end of each epoch, to show `callback` the result so far."""
+
+    def call_back(jobs: Sequence[Job], share: float) -> None:
+        (job,) = jobs
+        is_new = job.steps_done[0] == job.step > (resume.steps if resume else 0)
+        # Only True stops it: a callback that logs may return a count of characters.
+        if is_new and scalar(callback(conclude(job).result(0, settings))) is True:
+            job.retire(job.alive, Stop.CALLBACK)
+
+    per_epoch = problem.task.batching.steps_per_epoch
+    epoch_ends = (min(1, e * per_epoch / problem.steps) for e in range(1, problem.epochs + 1))
+    return Pauses(epoch_ends, call_back)

@@ -56,6 +56,7 @@ def test_the_steps_of_a_block_have_a_fixed_trip_count(batch_size, trips, acceler
 
 
 @pytest.mark.parametrize("batch_size", [1, 7, None])
+@pytest.mark.slow
 def test_the_steps_that_a_block_discards_change_nothing(batch_size, accelerator, monkeypatch, x64):
     options = {"batch_size": batch_size, "steps": 211, "trajectory": True, "gtol": 0.02}
     options |= {"validation_data": HELD_OUT, "patience": 3}

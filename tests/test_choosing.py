@@ -102,6 +102,7 @@ def test_the_error_gives_the_stable_limit():
 
 
 @pytest.mark.parametrize("period", [4, 32])
+@pytest.mark.slow
 def test_auto_waits_for_an_optimizer_that_gathers_gradients(period):
     options = {"batch_size": None, "steps": 40 * period}
     run = fit(

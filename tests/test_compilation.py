@@ -273,6 +273,7 @@ def test_a_call_frees_its_copy_of_the_data_at_once(rate):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_fresh_lambdas_leave_nothing_behind():
     def objects_after(calls):
         for _ in range(calls):

@@ -42,11 +42,29 @@ def test_each_run_under_vmap_is_differentiated_to_its_own_end():
     assert_close(slopes, -4 * steps * (1 - 2 * rates) ** (steps - 1), 1e-9)
 
 
-def test_a_run_that_diverged_has_no_derivative():
-    def end(rate):
-        return gd.minimize(parabola, 3, learning_rate=rate, steps=50).loss
+@pytest.mark.parametrize("options", [{}, {"validation_data": np.zeros(1), "patience": 99}])
+def test_a_failed_run_has_nan_derivatives_even_if_it_ends_at_its_start(options):
+    def end(rate, targets):
+        def loss(x, targets):
+            return jnp.mean((x - targets) ** 2)
 
-    assert np.isnan(jax.grad(end)(1.5))
+        return gd.minimize(loss, 3, targets, learning_rate=rate, steps=50, **options).params
+
+    rates, targets = np.array([0.01, 1.5, -0.1, 0.01]), np.array([[1], [1], [1], [np.nan]])
+    for mode in (jax.grad, jax.jacfwd):
+        by_rate, by_target = jax.jit(jax.vmap(mode(end, (0, 1))))(rates, targets)
+        assert_close(by_rate, np.array([-200 * 0.98**49, np.nan, np.nan, np.nan]))
+        assert_close(by_target[:, 0], np.array([1 - 0.98**50, np.nan, np.nan, np.nan]))
+
+
+def test_the_history_has_one_length_with_or_without_jit():
+    def last(start):
+        run = gd.minimize(parabola, start, learning_rate=0.25, steps=30, gtol=0.6)
+        assert run.history["loss"].shape == (31,)
+        return run.history["loss"][run.epochs]
+
+    # Three steps leave an eighth of the distance.
+    assert jax.grad(last)(3.0) == pytest.approx(4 / 64)
 
 
 @pytest.mark.slow

@@ -65,6 +65,7 @@ def test_one_start_may_raise(batch_size):
     assert runs[1].params["w"][0] == 1e4
 
 
+@pytest.mark.slow
 def test_auto_survives_a_solver_that_gives_up():
     times = np.linspace(0.1, 2, 10)
 

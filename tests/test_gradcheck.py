@@ -197,6 +197,7 @@ AWKWARD = {
 
 
 @pytest.mark.parametrize(("loss", "point"), AWKWARD.values(), ids=AWKWARD)
+@pytest.mark.slow
 def test_the_step_and_the_tolerance_suit_the_loss(loss, point):
     assert gd.check_grad(loss, point)
     steeper = jax.custom_jvp(lambda x: x)

@@ -36,6 +36,7 @@ def test_chunk_length_changes_nothing(steps, batch_size, monkeypatch):
 
 
 @pytest.mark.parametrize(("cores", "elements"), [(1, 2**20), (5, 2**20), (2, 1)])
+@pytest.mark.slow
 def test_threads_and_tiles_change_only_rounding(cores, elements, monkeypatch, x64):
     expected = sweep(RATES, **OPTIONS)
     monkeypatch.setattr(_devices, "cores", lambda: cores)

@@ -121,6 +121,7 @@ def test_projection_is_refused_with_lbfgs_alone():
     ],
 )
 @pytest.mark.parametrize("quartic", [0, 1])
+@pytest.mark.slow
 def test_complex_line_searches_follow_the_real_problem(optimizer, quartic, x64):
     # With no quartic, a whole step lands at the same loss, and only the right slope rejects it.
     def loss(z):

@@ -131,6 +131,7 @@ def test_ready_lbfgs_solves_least_squares():
 
 
 @pytest.mark.parametrize("name", ["lbfgs", "schedule_free_adamw", "noisy_sgd", "concrete peak"])
+@pytest.mark.slow
 def test_sweeps_match_too(name, x64):
     options = {"optimizer": OPTIMIZERS[name], "batch_size": 8, "steps": STEPS, "shuffle": False}
     runs = gd.sweep(loss, START, DATA, grid={"learning_rate": [0.01, RATE, 0.03, 0.04]}, **options)

@@ -60,6 +60,7 @@ def test_whole_orders_of_a_few_rows_are_equally_likely(rows, varied):
 
 @each_way
 @pytest.mark.parametrize("rows", [33, 200, 256, 257, 600, 1023])
+@pytest.mark.slow
 def test_places_and_neighbours_are_uniform(rows, varied):
     orders = orders_of(rows, 12 * rows + 2000, varied)
     assert_uniform(orders * rows + np.arange(rows), rows**2)

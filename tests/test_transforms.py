@@ -165,6 +165,7 @@ def label_loss(w, X, labels):
     return -jnp.mean(jax.nn.log_softmax(X @ w) * jax.nn.one_hot(labels, 2))
 
 
+@pytest.mark.slow
 def test_bad_input_raises_if_it_is_known_and_else_gives_nan():
     def classify(labels):
         return fit((DATA[0], labels), label_loss, np.zeros((3, 2)), throw=False)
@@ -177,6 +178,12 @@ def test_bad_input_raises_if_it_is_known_and_else_gives_nan():
         (classify, labels, labels + 1, "must be from 0 to 1"),
         (scheduled, 40.0, 30.0, "the schedule gives -"),
         (lambda rate: fit(learning_rate=rate, throw=False), 0.1, -0.01, ">= 0"),
+        (
+            lambda gtol: gd.minimize(parabola, 3, learning_rate=0.1, steps=5, gtol=gtol),
+            1,
+            -1,
+            "gtol",
+        ),
     ):
         with pytest.raises(ValueError, match=cause):
             jax.jit(functools.partial(call, bad))()
@@ -212,6 +219,8 @@ def test_what_needs_the_host_is_refused_by_name(tmp_path):
     assert not (tmp_path / "saves").exists()
     with pytest.raises(TypeError, match="steps cannot be a traced value"):
         jax.jit(lambda steps: fit(steps=steps))(3)
+    with pytest.raises(TypeError, match="seed must be one integer"):
+        jax.jit(lambda key: fit(seed=key))(jax.random.key(0))
     with pytest.raises(ValueError, match="no optimizer state"):
         fit(resume=jax.jit(lambda run: run)(fit(epochs=1)))
 

@@ -166,7 +166,7 @@ def _go_on(runner: Runner, copy: _Copy, trial: _Trial, epochs: Array) -> _Copy:
     xp, batching = runner.xp, runner.task.batching
     length = xp.where(copy.goes_on, xp.minimum(copy.stage, epochs - copy.epoch), 0)
     first, last = (epoch * batching.steps_per_epoch for epoch in (copy.epoch, copy.epoch + length))
-    run = runner.advance(copy.run._replace(step=first, last_step=last))
+    run = runner.run_to_stop_step(copy.run._replace(step=first, stop_step=last))
     done = copy.done + length
 
     # A schedule must not run on past its budget.

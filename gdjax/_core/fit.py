@@ -79,7 +79,7 @@ def partial_epoch_loss(runner: Runner, run: Run) -> Array:
 def stop_where(xp: Any, mask: Array, run: Run, reason: Stop) -> Run:
     """Stop these runs where they are."""
     return run._replace(
-        last_step=xp.where(mask, run.step, run.last_step),
+        stop_step=xp.where(mask, run.step, run.stop_step),
         stop=xp.where(mask, np.int32(reason), run.stop),
         failed_step=xp.where(mask, NEVER, run.failed_step),
     )

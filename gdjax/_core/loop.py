@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from gdjax._core import lockstep
 from gdjax._core.order import take_rows
 from gdjax._core.state import Records, Run, Scores
-from gdjax._core.step import end_epoch, params_to_score, pause, take_step
+from gdjax._core.step import end_chunk, end_epoch, params_to_score, take_step
 from gdjax._core.task import Task, slice_rows
 from gdjax._types import Array, Leaves, PyTree
 
@@ -33,15 +33,15 @@ class _Carry(NamedTuple):
 
 def advance(task: Task, shape: LoopShape, run: Run, until: Array) -> tuple[Run, Records]:
     """Step on to `until`, unless the run stops first. The records begin after its present step."""
-    can_move = run.step < jnp.minimum(run.last_step, run.failed_step)
+    can_move = run.step < jnp.minimum(run.stop_step, run.failed_step)
     loop = _Loop(task, shape, lockstep.lowest(jnp.where(can_move, run.step, until)), until)
     step, moved, records = jax.lax.while_loop(
         lambda carry: carry.step < loop.horizon(carry.run),
         loop.epoch_of_batches if task.batching.size else loop.whole_steps,
         _Carry(loop.start, run._replace(evaluation_params=None), loop.empty_records()),
     )
-    step = jnp.where(can_move, jnp.minimum(step, moved.last_step), run.step)
-    return pause(task, moved, jnp.maximum(step, run.step)), jax.tree.map(lockstep.read, records)
+    step = jnp.where(can_move, jnp.minimum(step, moved.stop_step), run.step)
+    return end_chunk(task, moved, jnp.maximum(step, run.step)), jax.tree.map(lockstep.read, records)
 
 
 class _Loop(NamedTuple):
@@ -121,12 +121,12 @@ class _Loop(NamedTuple):
 
     def horizon(self, run: Run) -> Array:
         """The step from which no run moves in this call."""
-        end = lockstep.highest(jnp.minimum(run.last_step, run.failed_step))
+        end = lockstep.highest(jnp.minimum(run.stop_step, run.failed_step))
         return jnp.minimum(end, self.until)
 
     def unless_stopped(self, new: Run, old: Run, step: Array, end: Array) -> Run:
         """A run stands still until the shared step reaches its own, and once it has stopped."""
-        moves = (old.step <= step) & (step < old.last_step)
+        moves = (old.step <= step) & (step < old.stop_step)
         moves = moves & (step < end) if self.shape.fixed_trips else lockstep.true_if_alone(moves)
         return lockstep.select(moves, new, old)
 

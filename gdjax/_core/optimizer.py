@@ -16,7 +16,7 @@ class Traits(NamedTuple):
     state_kinds: tuple[str, ...]
     counters: tuple[int, ...]  # the entries of the state that a schedule may count steps in
     updates_in_cycles: bool  # as optax.MultiSteps does
-    moves: tuple[bool, ...]  # for each array, whether the loss gives it a gradient
+    has_gradient: tuple[bool, ...]  # for each array, whether the loss gives it a gradient
     skips_bad_batches: bool
     adds_raw_gradient: bool  # to some array, as optax.masked does to those that it leaves out
 
@@ -65,6 +65,7 @@ class Optimizer:
         loss_inputs: tuple[Any, ...] = (),
     ) -> tuple[Leaves, Leaves]:
         """`loss_inputs` are what the loss captured, and its arguments after the parameters."""
+        # These replay the trace of `_Tracer._update`, in _problem/optimizer.py.
         if not self.calls_loss:
             results = self.updates[None](params, state, floats, value, gradient, ())
         else:

@@ -44,7 +44,7 @@ def _narrow(runner: Runner, search: _Search, earlier: Sequence[Run]) -> _Search:
     replay = good
     for copy in earlier:
         replay = where(xp, (replay.step < copy.step) & (copy.step <= guess), copy, replay)
-    replay = runner.advance(replay._replace(last_step=guess))
+    replay = runner.run_to_stop_step(replay._replace(stop_step=guess))
     loss = runner.score(replay.settings, replay.scored_params).loss
     is_finite = xp.isfinite(loss) & (replay.failed_step == NEVER) & (replay.step == guess)
     return _Search(

@@ -25,8 +25,8 @@ class Runner(Protocol):
     def begin(self, settings: Settings) -> tuple[Run, Scores]:
         """`step.begin`, from each run's start."""
 
-    def advance(self, run: Run) -> Run:
-        """`loop.advance`, to each run's `last_step`, without records."""
+    def run_to_stop_step(self, run: Run) -> Run:
+        """`loop.advance`, to each run's `stop_step`, without records."""
 
     def score(self, settings: Settings, params: Leaves) -> Scores:
         """`score.assess`: the scores of these parameters on all the data."""

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gdjax._core.state import Scores, Slope
+from gdjax._core.state import LossAndGradient, Scores
 from gdjax._core.task import Batches, Context, Settings, Task
 from gdjax._types import Function, Leaves, PyTree
 
@@ -23,13 +23,15 @@ class Part(NamedTuple):
     stop: Any
 
 
-def value_and_gradient(function: Function) -> Callable[[Leaves], Slope]:
-    def slope(params: Leaves) -> Slope:
+def value_and_gradient(function: Function) -> Callable[[Leaves], LossAndGradient]:
+    def evaluate(params: Leaves) -> LossAndGradient:
         value, gradient = jax.value_and_grad(function)(params)
         # For complex parameters, JAX returns the conjugate of the way uphill.
-        return Slope(value, [leaf.conj() if jnp.iscomplexobj(leaf) else leaf for leaf in gradient])
+        return LossAndGradient(
+            value, [leaf.conj() if jnp.iscomplexobj(leaf) else leaf for leaf in gradient]
+        )
 
-    return slope
+    return evaluate
 
 
 def all_finite(tree: PyTree) -> jax.Array:
@@ -63,7 +65,7 @@ def training_loss(
     return jnp.where(share >= share_at_start * (1 - 1e-6), loss, jnp.nan)
 
 
-def training_slope(task: Task, params: Leaves, settings: Settings) -> Slope:
+def training_gradient(task: Task, params: Leaves, settings: Settings) -> LossAndGradient:
     mean = _Mean(task, task.data, settings.dataset, settings)
     if task.skips_bad_batches:
         return mean.of_finite_batches(value_and_gradient, params)[0]
@@ -117,7 +119,7 @@ class _Mean(NamedTuple):
         """`transform` applies to each group's share, so that a gradient is bounded too."""
         data, size = self.data, self.task.batching.size
         if data is None or not 0 < size < data.rows:
-            batch = self.task.shared_out(data.whole(self.dataset) if data else [])
+            batch = self.task.sharded(data.whole(self.dataset) if data else [])
             return transform(lambda point: self._loss(point, batch))(params)
 
         batches, left_over = divmod(data.rows, size)
@@ -127,7 +129,7 @@ class _Mean(NamedTuple):
         def add_group(number: jax.Array, total: Any) -> Any:
             # The last group overlaps the one before it, so that all have one shape.
             start = jnp.minimum(number * group, batches - group)
-            rows = self.task.shared_out(data.slice(self.dataset, start * size, group * size))
+            rows = self.task.sharded(data.slice(self.dataset, start * size, group * size))
 
             def share(point: Leaves) -> jax.Array:
                 if group == 1:
@@ -154,7 +156,7 @@ class _Mean(NamedTuple):
         batches, left_over = divmod(data.rows, size)
 
         def share(start: Any, count: int) -> Any:
-            rows = self.task.shared_out(data.slice(self.dataset, start, count))
+            rows = self.task.sharded(data.slice(self.dataset, start, count))
             term = transform(lambda point: self._loss(point, rows))(params)
             weighted = optax.tree.scale(count / data.rows, (term, jnp.ones((), jnp.float32)))
             return optax.tree.where(all_finite(term), weighted, optax.tree.zeros_like(weighted))

@@ -30,7 +30,7 @@ class Stop(enum.IntEnum):
 DIVERGED = Stop.NOT_FINITE, Stop.BAD_START, Stop.BLEW_UP, Stop.BAD_INPUT
 
 
-class Slope(NamedTuple):
+class LossAndGradient(NamedTuple):
     loss: Array
     gradient: Leaves
 
@@ -59,11 +59,11 @@ class Run(NamedTuple):
     params: Leaves
     optimizer_state: Leaves
     evaluation_params: Leaves | None  # of an optimizer that is scored away from where it steps
-    slope: Slope | None  # at `params`, where batch descent's next step can reuse its score
+    cached: LossAndGradient | None  # at `params`, from batch descent's score, for its next step
     epoch_loss: Sum  # of this epoch's batch losses, each weighted by its share of the rows
     skipped: Array | None  # the share of this epoch's rows in batches that the optimizer ignored
     best: Best | None  # with patience
-    last_step: Array  # the run stands still from this step on
+    stop_step: Array  # the run stands still from this step on
     stop: Array  # why it does, as a `Stop`
     failed_step: Array  # the first step known not to be finite
 

@@ -20,29 +20,30 @@ def begin(task: Task, params: Leaves, settings: Settings) -> tuple[Run, Scores]:
         params=params,
         optimizer_state=task.optimizer.init(params, settings.optimizer),
         evaluation_params=None,
-        slope=None,
+        cached=None,
         epoch_loss=Sum(zero, zero),
         skipped=zero if task.skips_bad_batches else None,
         best=None if settings.patience is None else Best(params, zero + jnp.inf, step),
-        last_step=never,
+        stop_step=never,
         stop=jnp.int32(Stop.RUNNING),
         failed_step=never,
     )
     run, scores = end_epoch(task, run, step)
-    return pause(task, run, step), scores
+    return end_chunk(task, run, step), scores
 
 
 def take_step(task: Task, run: Run, step: Array, batch: Leaves) -> Run:
     """Move from iterate `step` to the next."""
     settings = run.settings
-    rows, batch = len(batch[0]) if batch else 0, task.shared_out(batch)
+    rows, batch = len(batch[0]) if batch else 0, task.sharded(batch)
     key = jax.random.fold_in(jax.random.key(settings.seed), step) if task.takes_key else None
     step_loss, context = task.step_loss[rows], Context(settings.loss, key)
 
     def objective(params: Leaves) -> Array:
         return step_loss(params, batch, context)[0]
 
-    loss, gradient = run.slope or score.value_and_gradient(objective)(run.params)
+    # Batch descent reuses what `end_epoch` has computed, and checked.
+    loss, gradient = run.cached or score.value_and_gradient(objective)(run.params)
     params, optimizer_state = task.optimizer.step(
         run.params,
         run.optimizer_state,
@@ -61,7 +62,7 @@ def take_step(task: Task, run: Run, step: Array, batch: Leaves) -> Run:
             run = run._replace(skipped=run.skipped + share)
     if task.batching.size:
         run = run._replace(epoch_loss=run.epoch_loss.add(loss * (rows / task.batching.rows)))
-    return run if run.slope else _fail_unless(jnp.isfinite(loss), run, step)
+    return run if run.cached else _fail_unless(jnp.isfinite(loss), run, step)
 
 
 def end_epoch(task: Task, run: Run, step: Array) -> tuple[Run, Scores]:
@@ -69,9 +70,9 @@ def end_epoch(task: Task, run: Run, step: Array) -> tuple[Run, Scores]:
     settings, params = run.settings, params_to_score(task, run)
     # In plain batch descent, the score and the next step need the very same evaluation.
     reusable = not (task.batching.size or task.takes_key or task.optimizer.evaluates_elsewhere)
-    slope = None
+    evaluated = None
     if reusable or settings.gtol is not None:
-        slope = score.training_slope(task, params, settings)
+        evaluated = score.training_gradient(task, params, settings)
     if task.batching.size:
         loss = run.epoch_loss.total
         if run.skipped is not None:
@@ -80,9 +81,9 @@ def end_epoch(task: Task, run: Run, step: Array) -> tuple[Run, Scores]:
         epoch_loss, skipped = jax.tree.map(jnp.zeros_like, (run.epoch_loss, run.skipped))
         run = run._replace(epoch_loss=epoch_loss, skipped=skipped)
     else:
-        loss = slope.loss if slope else score.training_loss(task, params, settings)
+        loss = evaluated.loss if evaluated else score.training_loss(task, params, settings)
         run = _fail_unless(
-            jnp.isfinite(loss), run._replace(slope=slope if reusable else None), step
+            jnp.isfinite(loss), run._replace(cached=evaluated if reusable else None), step
         )
     scores = score.scores(task, params, settings, loss)
 
@@ -92,14 +93,14 @@ def end_epoch(task: Task, run: Run, step: Array) -> tuple[Run, Scores]:
         best = optax.tree.where(improved, Best(params, scores.validation_loss, epoch), run.best)
         is_stale = epoch - best.epoch >= settings.patience
         run = _stop_if(is_stale, run._replace(best=best), step, Stop.NO_IMPROVEMENT)
-    if slope and settings.gtol is not None:
-        is_flat = _norm(projected_gradient(task, params, slope.gradient)) < settings.gtol
+    if evaluated and settings.gtol is not None:
+        is_flat = _norm(projected_gradient(task, params, evaluated.gradient)) < settings.gtol
         run = _stop_if(is_flat, run, step, Stop.CONVERGED)
     return run, scores
 
 
-def pause(task: Task, run: Run, step: Array) -> Run:
-    """Bring up to date what would be too slow to keep so at every step."""
+def end_chunk(task: Task, run: Run, step: Array) -> Run:
+    """What is too slow to do at every step: set the count, and check that `params` are finite."""
     params = params_to_score(task, run)
     evaluation_params = params if task.optimizer.evaluates_elsewhere else None
     run = run._replace(step=step, evaluation_params=evaluation_params)
@@ -140,6 +141,6 @@ def _fail_unless(finite: Array, run: Run, step: Array) -> Run:
 
 def _stop_if(condition: Array, run: Run, step: Array, reason: Stop) -> Run:
     return run._replace(
-        last_step=jnp.where(condition, step, run.last_step),
+        stop_step=jnp.where(condition, step, run.stop_step),
         stop=jnp.where(condition, jnp.int32(reason), run.stop),
     )

@@ -151,5 +151,5 @@ class Task:
     def projected(self, params: Leaves) -> Leaves:
         return self.project(params) if self.project else params
 
-    def shared_out(self, batch: Leaves) -> Leaves:
+    def sharded(self, batch: Leaves) -> Leaves:
         return self.placement.split_rows(batch) if self.splits_rows else batch

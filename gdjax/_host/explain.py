@@ -72,6 +72,8 @@ def _blame_params(job: Job) -> None:
 def _bad_gradient_leaf(job: Job, run: int) -> str | None:
     problem = job.problem
     params, settings = take((problem.starts, problem.settings), run)
-    gradient = score.training_slope(problem.task, problem.task.projected(params), settings).gradient
+    gradient = score.training_gradient(
+        problem.task, problem.task.projected(params), settings
+    ).gradient
     leaves = zip(problem.layout.names, gradient, strict=True)
     return next((name for name, leaf in leaves if not np.isfinite(leaf).all()), None)

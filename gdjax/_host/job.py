@@ -99,7 +99,7 @@ class Job:
         """Advance the runs that are alive, pausing after each chunk."""
         self._repack()
         while self.step < target and (alive := [tile for tile in self._tiles if tile.is_alive]):
-            start, stop = self.step, min(target, self.runner.stepping.chunk_end(self.step))
+            start, stop = self.step, min(target, self.runner.step_tiling.chunk_end(self.step))
             began = time.perf_counter()
             advanced = iter(self._workers.map(functools.partial(self._advance, start, stop), alive))
             parts = [next(advanced) if tile.is_alive else [tile] for tile in self._tiles]
@@ -119,7 +119,7 @@ class Job:
 
     def narrow(self) -> None:
         """Use narrower tiles if few runs are left. It changes rounding, so it must not be timed."""
-        task, alive, present = self.problem.task, len(self.alive), self.runner.stepping.width
+        task, alive, present = self.problem.task, len(self.alive), self.runner.step_tiling.width
         work = (self.problem.steps - self.step) * sizing.step_elements(task) * present
         # Powers of two, so that few widths are ever compiled.
         width = 2 ** math.ceil(math.log2(sizing.tile_width(task, max(1, alive))))
@@ -131,7 +131,7 @@ class Job:
         for timeline, past in zip(*map(jax.tree.leaves, (self._records, records)), strict=True):
             timeline[:, : past.shape[1]] = past
         self.errors.update(errors)
-        if width < self.runner.stepping.width:
+        if width < self.runner.step_tiling.width:
             self.runner.narrow_to(width)
         self._fetched, self._tiles, self.step = runs, [], int(runs.step.max())
 
@@ -148,14 +148,14 @@ class Job:
 
     def _repack(self) -> None:
         """Put the runs that are alive into as few tiles as hold them."""
-        groups = self.runner.stepping.split(self.alive)
+        groups = self.runner.step_tiling.split(self.alive)
         if len(groups) != len(self._tiles):
             runs = self.runs
             tiles = (take(runs, numbers) for numbers in groups)
             self._tiles = [_Tile(tile.settings.number, tile, tile) for tile in tiles]
 
     def _pace(self, steps: int, seconds: float) -> None:
-        programs, placement = self.runner.stepping.programs, self.problem.task.placement
+        programs, placement = self.runner.step_tiling.programs, self.problem.task.placement
         # Growth is capped, as a short chunk may not have met the cost of an epoch's end.
         most = max(programs.chunk_steps, 8 * steps)
         programs.chunk_steps = max(
@@ -167,7 +167,7 @@ class Job:
         if not tile.is_alive:
             return [tile]
         try:
-            now, records = self.runner.stepping.advance(tile.now, start, stop)
+            now, records = self.runner.step_tiling.advance(tile.now, start, stop)
         except RunError as error:
             return self._advance_apart(start, stop, tile, str(error))
         self._record(start, stop, tile.numbers, records)

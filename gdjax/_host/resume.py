@@ -24,7 +24,7 @@ class SavedWork(NamedTuple):
 
     @classmethod
     def of(cls, job: Job, loss: np.ndarray) -> "SavedWork":
-        width, facts = job.runner.stepping.width, identity.facts(job.problem)
+        width, facts = job.runner.step_tiling.width, identity.facts(job.problem)
         return cls(job.runs, job.records, loss, width, dict(job.errors), facts)
 
     @property
@@ -82,5 +82,5 @@ def _released(runs: Run, reason: Stop) -> Run:
     is_held = runs.stop == reason
     return runs._replace(
         stop=np.where(is_held, np.int32(Stop.RUNNING), runs.stop),
-        last_step=np.where(is_held, NEVER, runs.last_step),
+        stop_step=np.where(is_held, NEVER, runs.stop_step),
     )

@@ -30,30 +30,32 @@ class HostRunner:
         self.task, self.budget = problem.task, problem.steps
         self._problem, self._workers, self._errors = problem, workers, errors
         # Steps move to narrower tiles as runs stop. Scores, which all runs need, do not.
-        self.stepping = self._scoring = Tiling(problem, width, errors)
+        self.step_tiling = self._score_tiling = Tiling(problem, width, errors)
         self._parts = sizing.score_parts(problem.task, width)
 
     def narrow_to(self, width: int) -> None:
-        self.stepping = Tiling(self._problem, width, self._errors)
+        self.step_tiling = Tiling(self._problem, width, self._errors)
 
     def begin(self, settings: Settings) -> tuple[Run, Scores]:
         # Checking each step's rate can take a third as long as the steps, so it is not repeated.
-        tiling, schedule = self._scoring, _schedule_inputs(self._problem)
+        tiling, schedule = self._score_tiling, _schedule_inputs(self._problem)
         budget = 0 if schedule == tiling.programs.sound_schedule else self.budget
         begun = self._workers.map(lambda tile: tiling.begin(tile, budget), _cut(tiling, settings))
         tiling.programs.sound_schedule = schedule
         return join(begun, len(settings.number))
 
-    def advance(self, run: Run) -> Run:
-        return join(self._workers.map(self._advance_tile, _cut(self.stepping, run)), len(run.step))
+    def run_to_stop_step(self, run: Run) -> Run:
+        return join(
+            self._workers.map(self._advance_tile, _cut(self.step_tiling, run)), len(run.step)
+        )
 
     def score(self, settings: Settings, params: Leaves, *, training: bool = True) -> Scores:
         """Without `training`, ignore the training loss that comes back."""
         parts = self._parts if training else [Part(np.int32(0), np.int32(0))]
         calls: list[Any] = [
-            (*tile, part) for tile in _cut(self._scoring, (settings, params)) for part in parts
+            (*tile, part) for tile in _cut(self._score_tiling, (settings, params)) for part in parts
         ]
-        done = self._workers.map(lambda call: self._scoring.score(*call), calls)
+        done = self._workers.map(lambda call: self._score_tiling.score(*call), calls)
         tiles = (done[first : first + len(parts)] for first in range(0, len(done), len(parts)))
         return join(list(map(_add_up, tiles)), len(settings.number))
 
@@ -85,13 +87,13 @@ class HostRunner:
     def _advance_tile(self, run: Run) -> Run:
         while True:
             self._workers.check_cancelled()
-            step, last_step, failed_step = to_host((run.step, run.last_step, run.failed_step))
-            if not (moves := step < np.minimum(last_step, failed_step)).any():
+            step, stop_step, failed_step = to_host((run.step, run.stop_step, run.failed_step))
+            if not (moves := step < np.minimum(stop_step, failed_step)).any():
                 return run
             start = int(step[moves].min())
-            stop = min(self.stepping.chunk_end(start), int(last_step[moves].max()))
+            stop = min(self.step_tiling.chunk_end(start), int(stop_step[moves].max()))
             try:
-                run, _ = self.stepping.advance(run, start, stop)
+                run, _ = self.step_tiling.advance(run, start, stop)
             except RunError:  # These runs get no further, and have no score.
                 lost = jax.tree.map(
                     lambda x: np.full_like(x, np.nan), to_host((run.params, run.evaluation_params))

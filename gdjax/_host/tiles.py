@@ -88,7 +88,7 @@ class Tiling:
         return run, scores
 
     def advance(self, run: Run, start: int, stop: int) -> tuple[Run, Records]:
-        """One chunk, which ends by `chunk_end(start)`. The runs stay on the device."""
+        """`loop.advance`, to at most `chunk_end(start)`. The runs stay on the device."""
         run, records = self._call(self.programs.advance, (run,), np.int32(stop))
         return run, to_host(records)
 

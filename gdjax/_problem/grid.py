@@ -12,8 +12,8 @@ import optax
 
 from gdjax._problem.arguments import Arguments, is_traced_scalar, non_negative, scalar, whole_number
 from gdjax._problem.objective import parameters_of
+from gdjax._problem.optax_calls import is_ready
 from gdjax._problem.params import identity, in_native_order
-from gdjax._problem.protocol import is_ready
 
 MAX_RUNS = 1_000_000
 
@@ -230,6 +230,11 @@ def _checked_value(name: str, value: Any) -> Any:
             return value
         return non_negative(name, value, ", an optax schedule or 'auto' (gd.sweep takes several)")
     if name == "seed" and not is_traced_scalar(value, np.integer):
+        if isinstance(value, jax.core.Tracer):
+            raise TypeError(
+                f"seed must be one integer, but got a traced {jax.typeof(value)}. Map over "
+                "jnp.arange(runs), or make one from a PRNG key with jax.random.bits(key)."
+            )
         return whole_number(name, value, 0, 2**32 - 1)
     if name == "batch_size" and value is not None:
         return whole_number(name, value, 1)

@@ -13,7 +13,7 @@ import optax
 
 from gdjax._cache import Cache
 from gdjax._core.optimizer import Optimizer, Traits
-from gdjax._problem import protocol
+from gdjax._problem import optax_calls
 from gdjax._problem.guards.gradients import have_gradients
 from gdjax._problem.params import Layout
 from gdjax._problem.schedules import Schedule, is_optax, schedules_in
@@ -76,7 +76,7 @@ class _Tracer:
         self.choice, self.layout, self.shapes = choice, layout, shapes
         self.losses, self.projects = losses, projects
         self.floats = {name: float_shape() for name in choice.varying}
-        self.moves = have_gradients(next(iter(losses.values())))
+        self.has_gradient = have_gradients(next(iter(losses.values())))
         # Tracing finds these out.
         self.state: PyTree = None  # its shapes
         self.next_state: PyTree = None
@@ -92,7 +92,7 @@ class _Tracer:
         else:
             raise ValueError("The optimizer's state must keep its shapes from step to step.")
         evaluation_params = lowest_rate = None
-        if protocol.evaluates_elsewhere(self.state):
+        if optax_calls.evaluates_elsewhere(self.state):
             evaluation_params = trace(_NAME, self._evaluation_params, self.shapes, self.flat_state)
         if self.has_schedule:
             step = jax.ShapeDtypeStruct((), jnp.int32)
@@ -103,11 +103,11 @@ class _Tracer:
         traits = Traits(
             counters=tuple(i for i, flag in enumerate(is_integer) if flag and not in_cycle[i]),
             updates_in_cycles=any(in_cycle),
-            moves=self.moves,
+            has_gradient=self.has_gradient,
             param_shapes=tuple(self.shapes),
             state_shapes=tuple(self.flat_state),
             state_kinds=tuple(_class_names(self.structure)),
-            skips_bad_batches=protocol.skips_bad_batches(self.state),
+            skips_bad_batches=optax_calls.skips_bad_batches(self.state),
             adds_raw_gradient=self.adds_raw_gradient,
         )
         return Optimizer(init, updates, evaluation_params, lowest_rate, traits)
@@ -133,7 +133,7 @@ class _Tracer:
         return {rows: trace_with(loss) for rows, loss in self.losses.items()}
 
     def _build(self, floats: Mapping[str, Any]) -> Any:
-        return protocol.build(self.choice.source, {**self.choice.fixed, **floats})
+        return optax_calls.build(self.choice.source, {**self.choice.fixed, **floats})
 
     def _schedules(self, optimizer: Any) -> list[Schedule]:
         return schedules_in(optimizer, self.choice.fixed.get("learning_rate"))
@@ -141,7 +141,7 @@ class _Tracer:
     def _init(self, params: Leaves, floats: Mapping[str, Any]) -> Leaves:
         optimizer = self._build(floats)
         state = _as_arrays(optimizer.init(self.layout.trained_only(params)))
-        protocol.refuse_unsupported(state, projects=self.projects)
+        optax_calls.refuse_unsupported(state, projects=self.projects)
         self.has_schedule = bool(self._schedules(optimizer))
         if self.state is None:
             self.state = jax.tree.map(shape_of, state)
@@ -166,7 +166,7 @@ class _Tracer:
 
         tree, grad = self.layout.trained_only(params), self.layout.trained_only(gradient)
         state = self._unflatten(flat_state)
-        updates, state = protocol.update(self._build(floats), tree, state, value, grad, loss_at)
+        updates, state = optax_calls.update(self._build(floats), tree, state, value, grad, loss_at)
         if jax.tree.structure(state) != self.structure:
             raise ValueError(
                 "The optimizer's state must keep its structure from step to step, but init gives "
@@ -182,14 +182,14 @@ class _Tracer:
 
     def _evaluation_params(self, params: Leaves, flat_state: Leaves) -> Leaves:
         tree, state = self.layout.trained_only(params), self._unflatten(flat_state)
-        return self._moved(params, protocol.evaluation_params(tree, state))
+        return self._moved(params, optax_calls.evaluation_params(tree, state))
 
     def _lowest_rate(self, step: jax.Array, floats: Mapping[str, Any]) -> jax.Array:
         return jnp.stack([at(step) for at in self._schedules(self._build(floats))]).min()
 
     def _moved(self, params: Leaves, to: PyTree) -> Leaves:
         """An array with no gradient stays as it is: weight decay would still shrink it."""
-        triples = zip(params, jax.tree.leaves(to), self.moves, strict=True)
+        triples = zip(params, jax.tree.leaves(to), self.has_gradient, strict=True)
         return [new.astype(old.dtype) if moves else old for old, new, moves in triples]
 
     def _flatten(self, state: PyTree) -> Leaves:

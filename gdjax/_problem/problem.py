@@ -17,9 +17,9 @@ from gdjax._problem.arguments import Arguments, is_real
 from gdjax._problem.grid import Axis, Grid, Unset, group_numbers
 from gdjax._problem.guards.integers import IntegerCheck, Start, readings
 from gdjax._problem.objective import Objective, parameters_of
+from gdjax._problem.optax_calls import is_ready
 from gdjax._problem.optimizer import Choice
 from gdjax._problem.params import Layout, identity
-from gdjax._problem.protocol import is_ready
 from gdjax._problem.task import build_task
 from gdjax._tracing.traced import bytes_of, has_tracer, shape_of
 from gdjax._types import Leaves
@@ -75,7 +75,7 @@ class Problem:
     def integer_checks(self) -> Iterator[IntegerCheck]:
         """One for each function that may misread an integer."""
         first, keywords = jax.tree.map(lambda x: x[0], (self.starts, self.settings.loss))
-        start = Start(first, keywords, list(self.task.optimizer.traits.moves))
+        start = Start(first, keywords, list(self.task.optimizer.traits.has_gradient))
         sources = self.sources, self.validation_sources
         for reading in readings(self.task, self.arguments.metrics, *sources):
             if check := IntegerCheck.if_needed(reading, start):
@@ -105,18 +105,23 @@ class _Builder:
             and any(_is_float(value) or _is_auto(name, value) for value in axis.values)
         )
 
-    def problems(self, runs: np.ndarray, floats: frozenset[str]) -> Iterator[Problem]:
-        for members in self._groups(runs, floats):
+    def problems(self, runs: np.ndarray, traced_names: frozenset[str]) -> Iterator[Problem]:
+        """Try with these floats traced. If that fails, compile in those that must be concrete."""
+        for members in self._groups(runs, traced_names):
             try:
-                yield self._comparable_problem(members, floats)
+                yield self._problem_with_common_task(members, traced_names)
             except (TypeError, ValueError):
                 if _is_auto("learning_rate", self.grid["learning_rate"][members[0]]):
                     self._refuse_auto(members[:1])
                 # The function may need a value concrete, as `if l2 > 0` does.
-                if not floats or not self._builds(members[:1], frozenset()):
+                if not traced_names or not self._builds(members[:1], frozenset()):
                     raise
-                usable = {name for name in floats if self._builds(members[:1], frozenset({name}))}
-                yield from self.problems(members, frozenset(usable if usable < floats else ()))
+                usable = {
+                    name for name in traced_names if self._builds(members[:1], frozenset({name}))
+                }
+                yield from self.problems(
+                    members, frozenset(usable if usable < traced_names else ())
+                )
 
     def _refuse_auto(self, run: np.ndarray) -> None:
         """Raise if "auto" alone is why this run cannot be built."""
@@ -129,58 +134,65 @@ class _Builder:
                 "traced JAX value, and this one cannot. Sweep over a grid of rates instead."
             )
 
-    def _builds(self, members: np.ndarray, floats: frozenset[str]) -> bool:
+    def _builds(self, members: np.ndarray, traced_names: frozenset[str]) -> bool:
         try:
-            self._problem(members, floats, self.grid["batch_size"][members[0]])
+            self._problem(members, traced_names, self.grid["batch_size"][members[0]])
         except (TypeError, ValueError):
             return False
         return True
 
-    def _groups(self, runs: np.ndarray, floats: frozenset[str]) -> list[np.ndarray]:
+    def _groups(self, runs: np.ndarray, traced_names: frozenset[str]) -> list[np.ndarray]:
         if len(runs) == 1:
             return [runs]
-        kinds = {name: self._kinds(name, floats) for name in self.grid if name != "seed"}
+        kinds = {name: self._kinds(name, traced_names) for name in self.grid if name != "seed"}
         group = np.unique(group_numbers(self.grid, kinds)[runs], return_inverse=True)[1]
         return np.split(runs[np.argsort(group, kind="stable")], np.bincount(group).cumsum()[:-1])
 
-    def _kinds(self, name: str, floats: frozenset[str]) -> Iterable[Hashable]:
+    def _kinds(self, name: str, traced_names: frozenset[str]) -> Iterable[Hashable]:
         """For each value of an axis, a key that is equal where the values can share a program."""
         if name == "params":
             return self.starts.kinds
         if name in self.sources:
             return (source and source.key for source in self.sources[name])
         values = self.grid[name].values
-        return (float if name in floats and is_real(value) else identity(value) for value in values)
+        return (
+            float if name in traced_names and is_real(value) else identity(value)
+            for value in values
+        )
 
-    def _comparable_problem(self, members: np.ndarray, floats: frozenset[str]) -> Problem:
+    def _problem_with_common_task(
+        self, members: np.ndarray, traced_names: frozenset[str]
+    ) -> Problem:
         sizes = self.grid["batch_size"]
-        problem = self._problem(members, floats, sizes[members[0]])
+        problem = self._problem(members, traced_names, sizes[members[0]])
         largest = None if None in sizes.values else max(sizes.values)
         if problem.task.batching.size in (0, largest):
             return problem
-        common_task = self._problem(members, floats, largest).task
+        common_task = self._problem(members, traced_names, largest).task
         return dataclasses.replace(problem, common_task=common_task)
 
     def _problem(
-        self, members: np.ndarray, floats: frozenset[str], batch_size: int | None
+        self, members: np.ndarray, traced_names: frozenset[str], batch_size: int | None
     ) -> Problem:
         arguments, grid, first = self.arguments, self.grid, members[0]
         layout, starts = self.starts.stack(grid["params"].index[members])
-        like, held = (self.sources[name][grid[name].index[first]] for name in self.sources)
-        _refuse_missing_data(arguments, batch_size, like, held)
-        in_batches = bool(like and batch_size and batch_size < like.rows)
-        can_stream = in_batches and bool(held or not arguments.metrics)
+        source, validation_source = (
+            self.sources[name][grid[name].index[first]] for name in self.sources
+        )
+        _refuse_missing_data(arguments, batch_size, source, validation_source)
+        in_batches = bool(source and batch_size and batch_size < source.rows)
+        can_stream = in_batches and bool(validation_source or not arguments.metrics)
         training, sources, dataset = self._data("data", members, None, can_stream)
         scored_in_batches = in_batches and not (arguments.metrics or arguments.validation_loss)
         validation, held_out, validation_set = self._data(
-            "validation_data", members, like, scored_in_batches
+            "validation_data", members, source, scored_in_batches
         )
 
-        fixed, varying = self._keywords("optimizer", members, floats)
+        fixed, varying = self._keywords("optimizer", members, traced_names)
         _refuse_wrong_keywords(grid["optimizer"][first], {**fixed, **varying})
         shapes = [shape_of(leaf, leaf.shape[1:]) for leaf in starts]
         optimizer = Choice(grid["optimizer"][first], fixed, tuple(varying))
-        loss_fixed, loss_varying = self._keywords("loss", members, floats)
+        loss_fixed, loss_varying = self._keywords("loss", members, traced_names)
         loss = Objective("loss", arguments.loss, layout, training, loss_fixed, tuple(loss_varying))
         swept = [name.removeprefix("loss.") for name in grid if name.startswith("loss.")]
         batch_size = batch_size if batch_size and in_batches else 0
@@ -215,7 +227,7 @@ class _Builder:
         )
 
     def _keywords(
-        self, owner: str, members: np.ndarray, floats: frozenset[str]
+        self, owner: str, members: np.ndarray, traced_names: frozenset[str]
     ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The keywords for the optimizer or the loss: those compiled in, and each run's floats."""
         fixed, varying = {}, {}
@@ -226,7 +238,7 @@ class _Builder:
                 continue
             if _is_auto(name, value):
                 varying[keyword] = params.as_floats(np.zeros(len(members)))  # until the search
-            elif name in floats and (is_real(value) or has_tracer(value)):
+            elif name in traced_names and (is_real(value) or has_tracer(value)):
                 values = [axis.values[position] for position in axis.index[members]]
                 varying[keyword] = params.as_floats(params.as_array(values, float))
             elif value is not None or name != "learning_rate":

@@ -22,7 +22,7 @@ _TEMPLATES = {
     Stop.BLEW_UP: "Diverged within {steps}: the loss grew from {low:.3g} to {end:.3g}",
     Stop.PRUNED: "Pruned after {steps}, as it had fallen behind the other runs",
     Stop.BAD_INPUT: (
-        "Did not start, as a learning rate is negative or not finite, an index is out of range or "
+        "Did not start, as a rate or gtol is negative or not finite, an index is out of range or "
         "an integer overflows: the same call outside any JAX transformation names the cause"
     ),
 }

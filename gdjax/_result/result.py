@@ -133,7 +133,7 @@ class Result(Printable):
     @property
     def message(self) -> Any:
         """One sentence on why it stopped, and what to try if it went badly."""
-        if not all(map(is_known, jax.tree.leaves(self._ending))):
+        if not self._is_known:
             return "How this run ends is not known inside the JAX transformation."
         ending = jax.device_get(self._ending._replace(params=[]))
         messages = np.empty(ending.stop.shape, object)
@@ -161,19 +161,29 @@ class Result(Printable):
         """
         loss, validation_loss, metrics = self._ending.records.history
         columns = [loss, *([] if validation_loss is None else [validation_loss]), *metrics]
-        return dict(zip(self._labels.history_names, _until(self.epochs, columns), strict=True))
+        return dict(zip(self._labels.history_names, self._until(self.epochs, columns), strict=True))
 
     @functools.cached_property
     def trajectory(self) -> PyTree | None:
         """`params` with a first axis of `steps + 1`, or None if it was not asked for."""
         kept = self._ending.records.trajectory
-        return self._rebuild(_until(self.steps, kept)) if kept else None
+        return self._rebuild(self._until(self.steps, kept)) if kept else None
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """This run's grid values, and the learning rate that was used."""
         values = self._labels.settings.merge(self._settings)
         return dict(zip(self._labels.setting_names, map(_plain_scalar, values), strict=True))
+
+    @property
+    def _is_known(self) -> bool:
+        return all(map(is_known, jax.tree.leaves(self._ending)))
+
+    def _until(self, last: Any, timelines: Leaves) -> Leaves:
+        """Without the entries past a lone run's end, once it is out of any transformation."""
+        if not self._is_known:
+            return timelines
+        return [np.asarray(x) if np.ndim(last) else np.asarray(x)[: last + 1] for x in timelines]
 
     def _rebuild(self, trained: Leaves) -> PyTree:
         labels, arrays = self._labels, iter(trained)
@@ -186,7 +196,7 @@ class Result(Printable):
         return Result, (self._ending, self._untrained, self._settings, labels, self._saved)
 
     def _table(self) -> Table:
-        if not all(map(is_known, jax.tree.leaves(self._ending))):
+        if not self._is_known:
             return Table(self.message, (), [("params", show(self.params))])
         if np.ndim(self._ending.stop):
             caption = f"Result of {count(self.status.size, 'run')} ({tally(self.status)}):"
@@ -220,12 +230,6 @@ def _plain_scalar(setting: Any) -> Any:
     # Through text, which gives the short number that was typed, and not its rounding to float32.
     is_float = isinstance(setting, jax.Array) and is_known(setting) and setting.ndim == 0
     return float(str(np.asarray(setting))) if is_float and setting.dtype.kind == "f" else setting
-
-
-def _until(last: Any, timelines: Leaves) -> Leaves:
-    """Without the entries past a lone run's end, once that is known."""
-    known = [np.asarray(x) if is_known(x) else x for x in timelines]
-    return [x[: last + 1] for x in known] if isinstance(last, int) else known
 
 
 def picklable(setting: Any) -> Any:

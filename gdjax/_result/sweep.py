@@ -7,8 +7,8 @@ from typing import Any, overload
 import numpy as np
 
 from gdjax._problem.grid import Axis, Grid, Unset
+from gdjax._problem.optax_calls import is_ready
 from gdjax._problem.params import is_number
-from gdjax._problem.protocol import is_ready
 from gdjax._result.errors import DivergedError
 from gdjax._result.outcome import Outcome, to_jax
 from gdjax._result.result import Result, picklable

@@ -71,8 +71,9 @@ def _is_iterable_of_batches(node: Any) -> bool:
 
 def _faults(problem: Problem, floats: dict[str, Array]) -> Iterator[Array]:
     """The checks of a plain call. They raise if their inputs are known, and else give a flag."""
-    if has_tracer(rate := floats.get("learning_rate", 0.0)):
-        yield ~(jnp.isfinite(rate) & (rate >= 0))
+    numbers: Any = floats.get("learning_rate"), problem.arguments.gtol
+    for number in filter(has_tracer, numbers):
+        yield ~(jnp.isfinite(number) & (number >= 0))
     if schedule := problem.task.optimizer.lowest_rate:
         inputs: Any = schedule, floats, np.int32(problem.steps)
         if has_tracer(inputs):

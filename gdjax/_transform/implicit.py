@@ -26,19 +26,21 @@ def at_the_minimum(
 ) -> Ending:
     """`ending`, with the derivatives of the minimum. Its records have none."""
     task, ending = runner.task, jax.lax.stop_gradient(ending)
-    moves = task.optimizer.traits.moves
+    has_gradient = task.optimizer.traits.has_gradient
 
     def completed(moving: Leaves) -> Leaves:
         """An array with no gradient stays at its start, and so is no unknown."""
         arrays, still = iter(moving), task.projected(start)
-        return [next(arrays) if flag else leaf for flag, leaf in zip(moves, still, strict=True)]
+        return [
+            next(arrays) if flag else leaf for flag, leaf in zip(has_gradient, still, strict=True)
+        ]
 
     def only_moving(params: Leaves) -> Leaves:
-        return [leaf for flag, leaf in zip(moves, params, strict=True) if flag]
+        return [leaf for flag, leaf in zip(has_gradient, params, strict=True) if flag]
 
     def gradient(moving: Leaves) -> Leaves:
         params = completed(moving)
-        slope = score.training_slope(task, params, settings)
+        slope = score.training_gradient(task, params, settings)
         return only_moving(projected_gradient(task, params, slope.gradient))
 
     # With patience, the parameters returned may be earlier than those that converged.

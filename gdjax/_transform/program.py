@@ -1,7 +1,7 @@
 """A whole fit as one JAX function, with its derivative."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -62,7 +62,7 @@ def _build(structure: Any, plan: Plan) -> Callable[..., Ending]:
         ending = fitted(*arrays)
         varied = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
 
-        def again(changed: dict[int, Array]) -> Ending:
+        def differentiable_fit(changed: dict[int, Array]) -> Ending:
             inputs = structure.unflatten(changed.get(i, array) for i, array in enumerate(arrays))
             runner = TracedRunner(inputs.task, inputs.start, plan.budget, plan.shape)
             with inputs.task.placement.precision():
@@ -71,10 +71,11 @@ def _build(structure: Any, plan: Plan) -> Callable[..., Ending]:
                 return _along_the_steps(runner, inputs.settings, plan, ending.steps)
 
         points, directions = ({i: values[i] for i in varied} for values in (arrays, tangents))
-        return ending, jax.jvp(again, (points,), (directions,))[1]
+        _, slopes = jax.jvp(differentiable_fit, (points,), (directions,))
+        return ending, _with_nan_slopes(slopes, _would_raise(ending, plan), directions.values())
 
     def gdjax_minimize(*arrays: Array) -> Ending:
-        return _marked(fitted(*arrays), plan.throw)
+        return _with_nan_for_errors(fitted(*arrays), plan)
 
     return jax.jit(gdjax_minimize)
 
@@ -84,23 +85,27 @@ def _fit(inputs: Inputs, plan: Plan) -> Ending:
     start, first = fit.init(runner, inputs.settings)
     if inputs.is_refused is not None:
         start = fit.stop_where(jnp, inputs.is_refused, start, Stop.BAD_INPUT)
-    # Under `vmap`, holding a bad start still would slow every step. It is put back afterwards.
-    free = start._replace(last_step=jnp.int32(NEVER)) if inputs.settings.gtol is None else start
+    # A constant `stop_step` spares `vmap` a select at every step. So a run with a bad start steps
+    # like the others, and what it reaches is discarded. With gtol it cannot be constant anyway.
+    free = start._replace(stop_step=jnp.int32(NEVER)) if inputs.settings.gtol is None else start
     has_started = start.stop == Stop.RUNNING
     until = jnp.int32(plan.budget) * lockstep.for_any(has_started)
     run, records = loop.advance(inputs.task, plan.shape, free, until)
     run = where(jnp, has_started, run, start)
-    return fit.finish(runner, rewind(runner, run), _from_the_start(start, first, records, plan))
+    return fit.finish(
+        runner, rewind(runner, run), _prepend_first_entry(start, first, records, plan)
+    )
 
 
 def _along_the_steps(runner: TracedRunner, settings: Settings, plan: Plan, steps: Array) -> Ending:
+    # The end is known, so the stop rules are off. Endless patience still keeps the best parameters.
     patience = None if settings.patience is None else jnp.int32(NEVER)
     start, first = fit.init(runner, settings._replace(gtol=None, patience=patience))
     run, records = replay(runner.task, start, steps, plan.budget, plan.shape.steps > 0)
-    return fit.report(runner, run, _from_the_start(start, first, records, plan))
+    return fit.report(runner, run, _prepend_first_entry(start, first, records, plan))
 
 
-def _from_the_start(start: Run, first: Scores, later: Records, plan: Plan) -> Records:
+def _prepend_first_entry(start: Run, first: Scores, later: Records, plan: Plan) -> Records:
     def joined(length: int, head: Array, tail: Array) -> Array:
         return jnp.concatenate([head[None], tail[:length]])
 
@@ -109,7 +114,7 @@ def _from_the_start(start: Run, first: Scores, later: Records, plan: Plan) -> Re
     return Records(history, [joined(plan.budget, head, tail) for head, tail in kept])
 
 
-def _marked(ending: Ending, throw: bool) -> Ending:
+def _with_nan_for_errors(ending: Ending, plan: Plan) -> Ending:
     """With NaN past the end of the records, and in place of the error that a plain call raises."""
 
     def until(last: Array, timeline: Array) -> Array:
@@ -118,16 +123,28 @@ def _marked(ending: Ending, throw: bool) -> Ending:
 
     history = jax.tree.map(functools.partial(until, ending.epochs), ending.records.history)
     trajectory = [until(ending.steps, timeline) for timeline in ending.records.trajectory]
-    # Bad input raises whatever `throw` says.
-    raises = fit.is_among(ending.stop, DIVERGED if throw else (Stop.BAD_INPUT,))
-    # A product, so that the derivatives are NaN too.
+    factor = jnp.where(_would_raise(ending, plan), jnp.nan, 1)
+    ending = ending._replace(records=Records(history, trajectory))
+    return _map_answers(lambda x: x * factor.astype(x.dtype), ending)
+
+
+def _with_nan_slopes(slopes: Ending, is_failed: Array, directions: Iterable[Array]) -> Ending:
+    """A failed run may end at its start, whose derivative of 0 would pass for a minimum's.
+
+    So it gets a term of NaN in every input, which stays linear for reverse mode.
+    """
+    total = sum(x.real.sum() for x in directions if x.dtype != jax.dtypes.float0)
+    term = jnp.where(is_failed, total * jnp.where(is_failed, jnp.nan, 0), 0)
+    return _map_answers(lambda x: x + term.astype(x.dtype), slopes)
+
+
+def _would_raise(ending: Ending, plan: Plan) -> Array:
+    """A plain call refuses bad input whatever `throw` says."""
+    return fit.is_among(ending.stop, DIVERGED if plan.throw else (Stop.BAD_INPUT,))
+
+
+def _map_answers(function: Callable[[Array], Array], ending: Ending) -> Ending:
     params, loss, validation_loss = jax.tree.map(
-        lambda x: x * jnp.where(raises, jnp.nan, 1).astype(x.dtype),
-        (ending.params, ending.loss, ending.validation_loss),
+        function, (ending.params, ending.loss, ending.validation_loss)
     )
-    return ending._replace(
-        params=params,
-        loss=loss,
-        validation_loss=validation_loss,
-        records=Records(history, trajectory),
-    )
+    return ending._replace(params=params, loss=loss, validation_loss=validation_loss)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from gdjax._core import lockstep
 from gdjax._core.order import take_rows
 from gdjax._core.state import Records, Run, Scores
-from gdjax._core.step import end_epoch, params_to_score, pause, take_step
+from gdjax._core.step import end_chunk, end_epoch, params_to_score, take_step
 from gdjax._core.task import Task
 from gdjax._types import Array, Leaves, PyTree
 
@@ -45,8 +45,8 @@ def replay(
 
         return unless_ended(number, move, run)
 
-    def score(run: Run, last_step: Array) -> tuple[Run, Scores]:
-        return unless_ended(last_step, lambda run: end_epoch(task, run, last_step + 1), run)
+    def score(run: Run, last: Array) -> tuple[Run, Scores]:
+        return unless_ended(last, lambda run: end_epoch(task, run, last + 1), run)
 
     def epoch(run: Run, first: Array) -> tuple[Run, Records]:
         if not batching.size:
@@ -55,32 +55,37 @@ def replay(
             return run, Records(scores, [leaf[None] for leaf in params])
         full_batches, left_over = divmod(batching.rows, batching.size)
         full_step = functools.partial(step, batching.size)
-        run, path = _scan(full_step, run, first, full_batches, 1, horizon)
+        run, path = _checkpointed_scan(full_step, run, first, full_batches, 1, horizon)
         last = first + per_epoch - 1
         if left_over:
-            run, params = _before(horizon, functools.partial(step, left_over), run, last)
+            run, params = _skip_from(horizon, functools.partial(step, left_over), run, last)
             path = [jnp.concatenate([a, b[None]]) for a, b in zip(path, params, strict=True)]
-        run, scores = _before(horizon, score, run, last)
+        run, scores = _skip_from(horizon, score, run, last)
         return run, Records(scores, path)
 
     run, epochs = run._replace(evaluation_params=None), max(1, batching.epochs_in(budget))
-    run, (history, paths) = _scan(epoch, run, jnp.int32(0), epochs, per_epoch, horizon)
+    run, (history, paths) = _checkpointed_scan(epoch, run, jnp.int32(0), epochs, per_epoch, horizon)
     trajectory = [path.reshape(epochs * per_epoch, *path.shape[2:]) for path in paths]
-    return pause(task, run, steps), Records(history, trajectory)
+    return end_chunk(task, run, steps), Records(history, trajectory)
 
 
 Body = Callable[[Run, Array], tuple[Run, PyTree]]
 
 
-def _scan(body: Body, run: Run, first: Array, count: int, stride: int, end: Array) -> PyTree:
-    """`lax.scan` over `count` steps that lie `stride` apart. It skips those from `end` on."""
+def _checkpointed_scan(
+    body: Body, run: Run, first: Array, count: int, stride: int, end: Array
+) -> PyTree:
+    """`lax.scan` over `count` steps, or epochs, whose step numbers lie `stride` apart.
+
+    It nests scans of at most `_MOST_PARTS` turns, and skips the steps from `end` on.
+    """
     levels = max(1, math.ceil(math.log(count, _MOST_PARTS)))
     parts = math.ceil(count ** (1 / levels))
     end = first + jnp.minimum(end - first, count * stride)
 
     def level(depth: int, run: Run, first: Array) -> tuple[Run, PyTree]:
         inner = functools.partial(level, depth - 1) if depth else body
-        part = jax.checkpoint(functools.partial(_before, end, inner), prevent_cse=False)
+        part = jax.checkpoint(functools.partial(_skip_from, end, inner), prevent_cse=False)
         starts = first + jnp.arange(parts, dtype=jnp.int32) * (stride * parts**depth)
         return jax.lax.scan(part, run, starts)
 
@@ -88,7 +93,7 @@ def _scan(body: Body, run: Run, first: Array, count: int, stride: int, end: Arra
     return run, jax.tree.map(lambda x: x.reshape(parts**levels, *x.shape[levels:])[:count], records)
 
 
-def _before(end: Array, body: Body, run: Run, step: Array) -> tuple[Run, PyTree]:
+def _skip_from(end: Array, body: Body, run: Run, step: Array) -> tuple[Run, PyTree]:
     """`body(run, step)`, or from `end` on the run as it is, with a record of zeros."""
     body = jax.jit(body)  # so that it is traced once
 

@@ -26,7 +26,7 @@ class TracedRunner:
     def begin(self, settings: Settings) -> tuple[Run, Scores]:
         return step.begin(self.task, self._start, settings)
 
-    def advance(self, run: Run) -> Run:
+    def run_to_stop_step(self, run: Run) -> Run:
         return loop.advance(self.task, self._shape, run, NEVER)[0]
 
     def score(self, settings: Settings, params: Leaves) -> Scores:

@@ -37,7 +37,7 @@ def named_settings(members: np.ndarray, settings: Settings) -> dict[str, Any]:
 
 def named_work(run: Run, records: Records, loss: np.ndarray) -> dict[str, Any]:
     """The arrays that say how far they have come. The entries of a list are numbered."""
-    slope, best, history = run.slope, run.best, records.history
+    cached, best, history = run.cached, run.best, records.history
     table = {
         "steps": run.step,
         "stop": run.stop,
@@ -45,8 +45,8 @@ def named_work(run: Run, records: Records, loss: np.ndarray) -> dict[str, Any]:
         "params": run.params,
         "optimizer_state": run.optimizer_state,
         "evaluation_params": run.evaluation_params,
-        "next-loss": slope and slope.loss,
-        "next-gradient": slope and slope.gradient,
+        "next-loss": cached and cached.loss,
+        "next-gradient": cached and cached.gradient,
         "epoch-loss": run.epoch_loss.total,
         "epoch-loss_error": run.epoch_loss.error,
         "epoch-skipped": run.skipped,
@@ -78,5 +78,5 @@ def read_work(
         if leaves[position].size:
             leaves[position] = arrays[name].astype(leaves[position].dtype)
     run, records, loss = jax.tree.unflatten(structure, leaves)
-    last_step = np.where(run.stop == Stop.RUNNING, NEVER, run.step)
-    return run._replace(last_step=last_step), records, loss
+    stop_step = np.where(run.stop == Stop.RUNNING, NEVER, run.step)
+    return run._replace(stop_step=stop_step), records, loss

@@ -1,6 +1,7 @@
 """Times gdjax beside its peers, and prints Markdown tables."""
 
 import argparse
+import os
 
 import jax
 
@@ -20,6 +21,7 @@ if __name__ == "__main__":
     parser.add_argument("--skip", nargs="+", default=[], choices=race.SIDES, metavar="SIDE")
     parser.add_argument("--limit", type=float, default=20, help="seconds for a side's first call")
     arguments = parser.parse_args()
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The sides' processes share one GPU.
     print(f"JAX {jax.__version__}")
     if arguments.suite in SUITES:
         sides = [side for side in race.SIDES if side not in arguments.skip]

@@ -97,9 +97,9 @@ def scan(work: Workload, *, gather_epoch: bool):
 def bare_loop(work: Workload):
     """The limit: data already on the device, rows in order, no loss, no checks, no history.
 
-    A sweep's runs are split evenly into one `vmap` for each core.
+    A sweep's runs are split evenly into one `vmap` for each core of a CPU.
     """
-    from gdjax._devices import cores
+    from gdjax._devices import Placement
 
     size = work.batch_size
 
@@ -134,7 +134,7 @@ def bare_loop(work: Workload):
         name, runs = "learning_rate", [work.rate] * len(runs)
     runs = list(map(cut, runs)) if name == "data" else runs
     compiled = jax.jit(jax.vmap(train, [0 if key == name else None for key in shared]))
-    parts = np.array_split(range(len(runs)), min(len(runs), cores()))
+    parts = np.array_split(range(len(runs)), min(len(runs), Placement.on(None).threads))
     tiles = [shared | {name: stack(runs[i] for i in part)} for part in parts]
     tiles = jax.device_put([list(tile.values()) for tile in tiles])
     pool = ThreadPoolExecutor(len(tiles))

@@ -9,6 +9,7 @@ import pytest
 from support import HELD_OUT, assert_same_run, fit, network_loss, regression, sweep
 
 import gdjax as gd
+from gdjax._core import loop
 from gdjax._devices import Placement
 from gdjax._host import job, programs, tiles
 
@@ -45,8 +46,9 @@ def innermost_loops(text):
     return [count and int(count[1]) for count in counts]
 
 
-@pytest.mark.parametrize(("batch_size", "trips"), [(8, 20), (None, 32)])
-def test_the_steps_of_a_block_have_a_fixed_trip_count(batch_size, trips, accelerator):
+@pytest.mark.parametrize(("batch_size", "steps"), [(8, 20), (None, 32)])
+def test_the_steps_of_a_block_have_a_fixed_trip_count(batch_size, steps, accelerator):
+    trips = steps // loop._STEPS_PER_LAUNCH
     compiled, options = accelerator(), {"data": regression(320), "batch_size": batch_size}
     fit(**options)
     sweep(RATES, **options)

@@ -13,6 +13,10 @@ from gdjax._core.step import end_chunk, end_epoch, params_to_score, take_step
 from gdjax._core.task import Task, slice_rows
 from gdjax._types import Array, Leaves, PyTree
 
+# An accelerator takes as long to launch a loop's body as to run a small step. More would gain
+# little, and compile slowly.
+_STEPS_PER_LAUNCH = 4
+
 
 class LoopShape(NamedTuple):
     """The sizes that a loop is compiled for. They change no result beyond rounding."""
@@ -98,7 +102,9 @@ class _Loop(NamedTuple):
         if self.shape.block == 1:
             return step(carry)
         if self.shape.fixed_trips:
-            carry = jax.lax.fori_loop(0, self.shape.block, lambda _, c: step(c), carry)
+            carry = jax.lax.fori_loop(
+                0, self.shape.block, lambda _, c: step(c), carry, unroll=_STEPS_PER_LAUNCH
+            )
             return carry._replace(step=end)
         return jax.lax.while_loop(lambda c: c.step < end, step, carry)
 

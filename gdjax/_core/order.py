@@ -34,14 +34,18 @@ def take_rows(task: Task, settings: Settings, step: jax.Array, count: int) -> Le
         positions = jnp.minimum(first + jnp.arange(count, dtype=jnp.int32), batching.rows - 1)
         if not batching.shuffle:
             return positions
-        return rows_at(positions, batching.rows, settings.seed, epoch)
+        # An accelerator would launch each round of a loop on its own.
+        unroll = not task.placement.on_cpu
+        return rows_at(positions, batching.rows, settings.seed, epoch, unroll=unroll)
 
     data: Any = task.data
     upcoming = rows_from(batch * batching.size + count) if data.stream_elements else None
     return data.take(settings.dataset, rows_from(batch * batching.size), upcoming)
 
 
-def rows_at(positions: jax.Array, rows: int, seed: jax.Array, epoch: jax.Array) -> jax.Array:
+def rows_at(
+    positions: jax.Array, rows: int, seed: jax.Array, epoch: jax.Array, *, unroll: bool = False
+) -> jax.Array:
     """The rows that stand at these positions of an epoch's order."""
     bits = max(1, (rows.bit_length() - 1) // 2)
     width = np.uint32(2**bits)
@@ -56,7 +60,8 @@ def rows_at(positions: jax.Array, rows: int, seed: jax.Array, epoch: jax.Array) 
         return (line << bits) | column
 
     rounds = np.uint32(max(_LEAST_ROUNDS, math.ceil((math.log2(rows) + _SAFETY_BITS) / bits)))
-    numbers = jax.lax.fori_loop(np.uint32(0), rounds, one_round, positions.astype(np.uint32))
+    numbers = positions.astype(np.uint32)
+    numbers = jax.lax.fori_loop(np.uint32(0), rounds, one_round, numbers, unroll=unroll)
     return numbers.astype(np.int32)
 
 

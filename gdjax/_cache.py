@@ -3,12 +3,9 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
-
-Value = TypeVar("Value")
 
 
-class Cache(Generic[Value]):
+class Cache[Value]:
     """Unlike `functools.lru_cache`, keeps only its keys and values, and so no user's data."""
 
     def __init__(self, size: int) -> None:

@@ -29,7 +29,7 @@ class Placement:
     devices: tuple[Any, ...]
 
     @classmethod
-    def on(cls, devices: Any) -> "Placement":
+    def on(cls, devices: Any) -> Placement:
         if devices is None:
             chosen = jax.config.jax_default_device
             is_platform = isinstance(chosen, str | None)
@@ -111,7 +111,7 @@ class InheritedPlacement(Placement):
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

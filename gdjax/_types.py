@@ -1,16 +1,16 @@
 """Names for the shapes of values that the whole package passes around."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import optax
 
-PyTree: TypeAlias = Any
-Function: TypeAlias = Callable[..., Any]
-LearningRate: TypeAlias = float | optax.Schedule | str
-OptimizerLike: TypeAlias = Function | optax.GradientTransformation | optax.MultiSteps
+type PyTree = Any
+type Function = Callable[..., Any]
+type LearningRate = float | optax.Schedule | str
+type OptimizerLike = Function | optax.GradientTransformation | optax.MultiSteps
 
 # NumPy's on the host, and JAX's in compiled code.
-Array: TypeAlias = Any
+type Array = Any
 # A flattened pytree: NumPy arrays on the host, JAX arrays on a device, or their shapes.
-Leaves: TypeAlias = list[Any]
+type Leaves = list[Any]

@@ -176,3 +176,19 @@ def test_projection_applies_to_the_start_and_every_step():
         parabola, 9, learning_rate=0.25, steps=9, gtol=1e-6, project=at_least_two, trajectory=True
     )
     assert (run.trajectory.tolist(), run.status) == ([5, 3, 2], "converged")
+
+
+def test_annotations_may_name_types_that_only_a_type_checker_imports():
+    def loss(x: Vector, key: Key | None = None, *, centre: Centre = 1.0) -> Scalar:  # noqa: F821
+        return (x - centre) ** 2
+
+    def optimizer(learning_rate: Rate) -> Optimizer:  # noqa: F821
+        return optax.sgd(learning_rate)
+
+    options = {"optimizer": optimizer, "learning_rate": 0.25, "steps": 1}
+    assert gd.minimize(loss, 3.0, **options).params == 2
+    assert list(gd.sweep(loss, 3.0, grid={"centre": [1.0, 5.0]}, **options).params) == [2, 4]
+    assert gd.check_grad(loss, 3.0)
+    assert gd.diagnose(loss, 1.0).max_curvature == pytest.approx(2)
+    with pytest.raises(TypeError, match="it takes"):
+        gd.minimize(loss, 3.0, (np.ones(2),) * 3, **options)

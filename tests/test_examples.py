@@ -109,10 +109,8 @@ def test_other_libraries_models(example, name):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_flax_nnx():
-    try:
-        from flax import nnx
-    except (AttributeError, ImportError) as error:
-        pytest.skip(f"Flax NNX does not import with this JAX: {error}")
+    from flax import nnx
+
     X, y = DATA
     graph, state = nnx.split(nnx.Linear(3, 1, rngs=nnx.Rngs(0)), nnx.Param)
 

@@ -144,7 +144,6 @@ def test_each_run_draws_as_it_would_alone_whatever_the_generator(setting):
             assert_close(run.params, noisy_by_hand(seed))
 
 
-@pytest.mark.skipif("jax_cpu_flush_subnormals" not in jax.config.values, reason="JAX is too old")
 def test_a_setting_of_the_compiler_is_heeded():
     def halved():
         return float(gd.minimize(lambda x: x**2, 2e-38, learning_rate=0.25, steps=1).params)

@@ -6,15 +6,13 @@ traced arrays. Code that uses a `Runner` is written once for both: it takes its 
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import jax
 
 from gdjax._core.state import Run, Scores
 from gdjax._core.task import Settings, Task
 from gdjax._types import Array, Leaves, PyTree
-
-Tree = TypeVar("Tree")
 
 
 class Runner(Protocol):
@@ -34,13 +32,15 @@ class Runner(Protocol):
     def first_loss(self, run: Run) -> Array:
         """The loss of runs at their start, which they may all share."""
 
-    def when(self, mask: Array, function: Callable[..., Tree], default: Tree, *each: Any) -> Tree:
+    def when[Tree](
+        self, mask: Array, function: Callable[..., Tree], default: Tree, *each: Any
+    ) -> Tree:
         """`function(*each)` for the runs in `mask`. It costs nothing if there are none.
 
         Under `vmap` the other runs pass through it too, so it must end soon for them.
         """
 
-    def repeat(
+    def repeat[Tree](
         self, goes_on: Callable[[Tree], Array], body: Callable[..., Tree], state: Tree, *each: Any
     ) -> Tree:
         """`state = body(state, *each)`, for each run, as long as `goes_on(state)`."""

@@ -41,7 +41,7 @@ class Sum(NamedTuple):
     total: Array
     error: Array
 
-    def add(self, term: Array) -> "Sum":
+    def add(self, term: Array) -> Sum:
         corrected = term - self.error
         total = self.total + corrected
         return Sum(total, (total - self.total) - corrected)

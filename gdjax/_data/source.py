@@ -45,7 +45,7 @@ def read(data: PyTree, name: str, before: Source | None = None) -> Source:
     if not leaves:
         raise ValueError(f"{name} holds no arrays: got {data!r:.80}.")
     names = [name + path for path in _paths(structure)]
-    arrays = list(map(columns.to_array, leaves, names))
+    arrays = list(map(columns.to_array, leaves, names, strict=True))
     for array, leaf, title in zip(arrays, leaves, names, strict=True):
         if not array.shape:
             raise ValueError(

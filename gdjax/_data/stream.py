@@ -21,7 +21,7 @@ _SAMPLE_ROWS = 256
 _SKIPPED_ELEMENTS = 2**13  # HDF5 reads about so many in the time that it selects one row
 
 # Compiled code outlives a call, so it names a reader by a number.
-_readers: weakref.WeakValueDictionary[int, "Reader"] = weakref.WeakValueDictionary()
+_readers: weakref.WeakValueDictionary[int, Reader] = weakref.WeakValueDictionary()
 _handles = itertools.count()
 
 

@@ -2,12 +2,9 @@
 
 from typing import Any
 
-import jax
 from jax.extend import core
 
 from gdjax._tracing.fingerprint import equations
-
-IS_AVAILABLE = jax.__version_info__ >= (0, 12)
 
 # Such a kernel cannot hold a scatter, a sort or a call to a library.
 _PLAIN_OPERATIONS = frozenset(
@@ -22,7 +19,7 @@ _PLAIN_OPERATIONS = frozenset(
 
 
 def can_hold(jaxpr: core.Jaxpr) -> bool:
-    return IS_AVAILABLE and all(map(_is_plain, equations(jaxpr)))
+    return all(map(_is_plain, equations(jaxpr)))
 
 
 def _is_plain(eqn: Any) -> bool:

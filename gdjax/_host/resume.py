@@ -23,7 +23,7 @@ class SavedWork(NamedTuple):
     facts: Mapping[str, Any]  # that identify its problem
 
     @classmethod
-    def of(cls, job: Job, loss: np.ndarray) -> "SavedWork":
+    def of(cls, job: Job, loss: np.ndarray) -> SavedWork:
         width, facts = job.runner.step_tiling.width, identity.facts(job.problem)
         return cls(job.runs, job.records, loss, width, dict(job.errors), facts)
 
@@ -31,7 +31,7 @@ class SavedWork(NamedTuple):
     def step(self) -> int:
         return int(self.runs.step.max())
 
-    def of_run(self, number: int, records: Records) -> "SavedWork":
+    def of_run(self, number: int, records: Records) -> SavedWork:
         """One run alone, with its own records, free to go on if it was pruned."""
         run, loss = take((self.runs, self.loss), slice(number, number + 1))
         errors = {0: self.errors[number]} if number in self.errors else {}

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax._core.runner import Tree
 from gdjax._core.score import Part
 from gdjax._core.state import Run, Scores
 from gdjax._core.task import Settings
@@ -67,13 +66,13 @@ class HostRunner:
             self._errors.update(dict.fromkeys(range(len(run.step)), self._errors[0]))
         return loss
 
-    def when(
+    def when[Tree](
         self, mask: np.ndarray, function: Callable[..., Tree], default: Tree, *each: PyTree
     ) -> Tree:
         (runs,) = mask.nonzero()
         return put(default, runs, function(*take(each, runs))) if len(runs) else default
 
-    def repeat(
+    def repeat[Tree](
         self,
         goes_on: Callable[[Tree], np.ndarray],
         body: Callable[..., Tree],

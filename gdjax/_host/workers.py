@@ -3,15 +3,12 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 
 from gdjax._problem.problem import Problem
 from gdjax._tracing import jax_settings
-
-Item = TypeVar("Item")
-Value = TypeVar("Value")
 
 
 class Workers:
@@ -32,7 +29,9 @@ class Workers:
         for reader in self._readers:
             reader.rest()
 
-    def map(self, function: Callable[[Item], Value], items: Sequence[Item]) -> list[Value]:
+    def map[Item, Value](
+        self, function: Callable[[Item], Value], items: Sequence[Item]
+    ) -> list[Value]:
         """On Ctrl-C or an error, drops what has not started and waits for the rest."""
         if getattr(self._thread, "is_worker", False):  # It would wait for itself.
             return list(map(function, items))

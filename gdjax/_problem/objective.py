@@ -1,5 +1,6 @@
 """Gives a user's loss or metric, whatever its signature, the one that the core calls."""
 
+import annotationlib
 import dataclasses
 import functools
 import inspect
@@ -18,9 +19,14 @@ from gdjax._tracing.traced import Traced, float_shape, trace
 from gdjax._types import Function, Leaves
 
 
+def _signature(function: Function) -> inspect.Signature:
+    # An annotation may name a type that is imported only for a type checker.
+    return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+
+
 def parameters_of(function: Function) -> Mapping[str, inspect.Parameter]:
     try:
-        return inspect.signature(function).parameters
+        return _signature(function).parameters
     except ValueError:  # Some built-in functions have no signature.
         return {}
 
@@ -58,7 +64,7 @@ class Objective:
 
     def scorer(
         self, name: str, function: Function, data: Data | None, swept: Collection[str]
-    ) -> "Objective":
+    ) -> Objective:
         """A score for this loss's runs. `swept` are the keywords of the loss that a grid sets."""
         scorer = Objective(name, function, self.layout, data)
         unfixed = set(swept) - _fixed_by_partial(function)
@@ -128,7 +134,7 @@ class Objective:
 
     def _refuse_signature(self, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> None:
         try:
-            inspect.signature(self.function).bind(*arguments, **keywords)
+            _signature(self.function).bind(*arguments, **keywords)
         except TypeError as error:
             raise TypeError(
                 f"{self.name} is called with the parameters and {len(arguments) - 1} data "

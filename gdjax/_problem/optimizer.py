@@ -204,7 +204,10 @@ class _Tracer:
 
     def _unflatten(self, state: Leaves) -> PyTree:
         pairs = zip(state, jax.tree.leaves(self.state), strict=True)
-        leaves = [_as_key(x, shape.dtype) if _is_key(shape) else x for x, shape in pairs]
+        leaves = [
+            jax.random.wrap_key_data(x, dtype=shape.dtype) if _is_key(shape) else x
+            for x, shape in pairs
+        ]
         return jax.tree.unflatten(self.structure, leaves)
 
 
@@ -233,10 +236,6 @@ def _holding(old: Any, new: Any) -> jax.ShapeDtypeStruct:
 
     dtype = new.dtype if rank(new) > rank(old) else old.dtype
     return jax.ShapeDtypeStruct(jnp.broadcast_shapes(old.shape, new.shape), dtype)
-
-
-def _as_key(bits: jax.Array, dtype: Any) -> jax.Array:
-    return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(jnp.zeros((), dtype)))
 
 
 def _is_key(array: Any) -> bool:

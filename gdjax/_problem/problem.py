@@ -63,7 +63,7 @@ class Problem:
         validation = ["validation_loss"] if self.task.validation else []
         return "loss", *validation, *self.arguments.metrics
 
-    def at_rates(self, runs: np.ndarray, rates: np.ndarray) -> "Problem":
+    def at_rates(self, runs: np.ndarray, rates: np.ndarray) -> Problem:
         """A problem of these runs, which may repeat, each with a new learning rate."""
         settings, starts = jax.tree.map(lambda x: x[runs], (self.settings, self.starts))
         settings.optimizer["learning_rate"] = params.as_floats(rates)
@@ -110,7 +110,7 @@ class _Builder:
         for members in self._groups(runs, traced_names):
             try:
                 yield self._problem_with_common_task(members, traced_names)
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 if _is_auto("learning_rate", self.grid["learning_rate"][members[0]]):
                     self._refuse_auto(members[:1])
                 # The function may need a value concrete, as `if l2 > 0` does.
@@ -137,7 +137,7 @@ class _Builder:
     def _builds(self, members: np.ndarray, traced_names: frozenset[str]) -> bool:
         try:
             self._problem(members, traced_names, self.grid["batch_size"][members[0]])
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             return False
         return True
 

@@ -26,7 +26,7 @@ class _Constants:
     values: tuple[Any, ...]
 
     @classmethod
-    def split(cls, values: Sequence[Any], carried: tuple[type, ...]) -> tuple[Leaves, "_Constants"]:
+    def split(cls, values: Sequence[Any], carried: tuple[type, ...]) -> tuple[Leaves, _Constants]:
         numbers = [x if isinstance(x, carried) else None for x in values]
         return numbers, cls(tuple(None if isinstance(x, carried) else x for x in values))
 
@@ -85,7 +85,7 @@ class Result(Printable):
         settings: Mapping[str, Any],
         circumstances: Circumstances,
         saved: Any = None,
-    ) -> "Result":
+    ) -> Result:
         untrained, other_leaves = _Constants.split(layout.fixed, _ARRAYS)
         numbers, other_settings = _Constants.split(list(settings.values()), (*_ARRAYS, float))
         labels = _Labels(
@@ -103,7 +103,7 @@ class Result(Printable):
         return (self._ending, self._untrained, self._settings), self._labels
 
     @classmethod
-    def tree_unflatten(cls, labels: _Labels, numbers: tuple[Ending, Leaves, Leaves]) -> "Result":
+    def tree_unflatten(cls, labels: _Labels, numbers: tuple[Ending, Leaves, Leaves]) -> Result:
         return cls(*numbers, labels)
 
     @functools.cached_property
@@ -238,6 +238,6 @@ def picklable(setting: Any) -> Any:
         return setting
     try:
         pickle.dumps(setting)
-    except (pickle.PicklingError, AttributeError, TypeError):
+    except pickle.PicklingError, AttributeError, TypeError:
         return show(setting)
     return setting

@@ -37,7 +37,7 @@ class Table:
     def text(self) -> str:
         lines = [line for line in (self.header, *self.rows) if line]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        padded = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        padded = ("  ".join(map(str.ljust, line, widths, strict=True)).rstrip() for line in lines)
         return "\n".join([self.caption, *padded])
 
     def html(self) -> str:

@@ -1,12 +1,10 @@
 """Carries a fact about each value through a traced program, into the programs that it calls."""
 
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 from jax.extend import core, source_info_util
-
-Fact = TypeVar("Fact")
 
 # An equation's number, after those of the calls that lead to it. Inner programs can be shared.
 Place = tuple[int, ...]
@@ -38,7 +36,7 @@ def scan_parts(eqn: Any) -> tuple[slice, slice, slice]:
     return slice(both - carried), slice(both - carried, both), slice(both, None)
 
 
-class Flow(Generic[Fact]):
+class Flow[Fact]:
     """None stands for a value of which nothing is known."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from gdjax._core import lockstep, loop, score, step
 from gdjax._core.loop import LoopShape
-from gdjax._core.runner import Tree, where
+from gdjax._core.runner import where
 from gdjax._core.state import NEVER, Run, Scores
 from gdjax._core.task import Settings, Task
 from gdjax._types import Array, Leaves, PyTree
@@ -35,7 +35,7 @@ class TracedRunner:
     def first_loss(self, run: Run) -> Array:
         return self.score(run.settings, run.scored_params).loss
 
-    def when(
+    def when[Tree](
         self, mask: Array, function: Callable[..., Tree], default: Tree, *each: PyTree
     ) -> Tree:
         return jax.lax.cond(
@@ -44,7 +44,7 @@ class TracedRunner:
             lambda: default,
         )
 
-    def repeat(
+    def repeat[Tree](
         self,
         goes_on: Callable[[Tree], Array],
         body: Callable[..., Tree],

@@ -103,7 +103,7 @@ def _array_names(path: Path) -> set[str] | None:
     """Those of an Orbax checkpoint, or None if they cannot be read."""
     try:
         return set(json.loads((path / "_METADATA").read_bytes())["tree_metadata"])
-    except (OSError, ValueError, LookupError, TypeError):
+    except OSError, ValueError, LookupError, TypeError:
         return None
 
 

@@ -31,7 +31,7 @@ class _Value(NamedTuple):
     is_captured: bool = False
     is_turned: bool = False  # computed entry by entry from a vector that was given an axis
     pairings: frozenset[_Pairing] = frozenset()  # that it was computed from, entry by entry
-    reshaped: tuple[Any, "_Value"] | None = None  # the equation and its operand
+    reshaped: tuple[Any, _Value] | None = None  # the equation and its operand
 
 
 class _Operand(NamedTuple):
@@ -83,7 +83,7 @@ def _that_follow_the_rows(
     """A layer that happens to be as wide as the batch stops matching at another row count."""
     try:
         other = retrace(rows + 1)
-    except (TypeError, ValueError):  # The function is tied to this row count.
+    except TypeError, ValueError:  # The function is tied to this row count.
         return pairings if n == rows > 1 else set()
     return pairings & _find(other, n + 1, is_batch=n == rows)
 
@@ -116,7 +116,7 @@ class _Search(Flow[_Value]):
         if not eqn.outvars:
             return None
         name, shape = eqn.primitive.name, _shape(eqn.outvars[0])
-        values = list(map(self._operand, operands, map(_shape, eqn.invars)))
+        values = list(map(self._operand, operands, map(_shape, eqn.invars), strict=True))
         from_data = name == "iota" or any(x.from_data for x in values)
         result = _Value(shape, any(x.from_params for x in values), from_data)
         if name in _RESHAPES:

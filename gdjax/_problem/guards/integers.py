@@ -76,7 +76,7 @@ class IntegerCheck:
     start: Start
 
     @classmethod
-    def if_needed(cls, reading: Reading, start: Start) -> "IntegerCheck | None":
+    def if_needed(cls, reading: Reading, start: Start) -> IntegerCheck | None:
         """None if the limits of the integers show that nothing can go wrong."""
         if not reading.function.uses_integers:
             return None
@@ -228,7 +228,7 @@ def _rehearse_batches(
     if data:
         taken = dataclasses.replace(data, arrays=arrays).take(dataset, batches.ravel())
         rows = [x.reshape(*batches.shape, *x.shape[1:]) for x in taken]
-    params = list(map(_jittered, start.params, start.jitters))
+    params = list(map(_jittered, start.params, start.jitters, strict=True))
     takes_key = function.arguments[2].key is not None
     context = Context(start.keywords, jax.random.key(0) if takes_key else None)
 
@@ -237,7 +237,7 @@ def _rehearse_batches(
 
     try:
         return jax.lax.map(functools.partial(for_batch, slopes=True), (batches, rows))
-    except (TypeError, ValueError, NotImplementedError):  # A metric need not be differentiable.
+    except TypeError, ValueError, NotImplementedError:  # A metric need not be differentiable.
         return jax.lax.map(functools.partial(for_batch, slopes=False), (batches, rows))
 
 

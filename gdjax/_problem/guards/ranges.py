@@ -73,8 +73,8 @@ class _Range:
     find_limits: Callable[[], Limits]  # Reading the data is put off until it is needed.
     origins: frozenset[int] = frozenset()  # positions in `Hazards.origins`
     view: Any = None  # the part of its origin that holds the same numbers
-    maker: tuple[str, Sequence["_Range | None"]] = "", ()
-    columns: Sequence["_Range | None"] = ()  # if it was joined along its last axis
+    maker: tuple[str, Sequence[_Range | None]] = "", ()
+    columns: Sequence[_Range | None] = ()  # if it was joined along its last axis
     wraps: frozenset[Place] = frozenset()  # hazards that count once this value is used
     from_end: frozenset[Place] = frozenset()
 
@@ -215,7 +215,9 @@ class Hazards(Flow[_Range]):
         is_table = whole.maker[0] in ("", "convert_element_type") and isinstance(view, np.ndarray)
         if eqn.primitive.name == "slice" and is_table and view.shape[1:] == shape[1:]:
             starts, stops = eqn.params["start_indices"], eqn.params["limit_indices"]
-            return self._view(view[:, *map(slice, starts[1:], stops[1:])], whole.origins)
+            return self._view(
+                view[:, *map(slice, starts[1:], stops[1:], strict=True)], whole.origins
+            )
         return _Range(lambda: whole.limits, whole.origins, view)
 
     def _counted_from_end(self, operands: list[Any], place: Place) -> _Range | None:

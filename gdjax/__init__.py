@@ -4,6 +4,7 @@ from gdjax import models, plot
 from gdjax._analysis.diagnose import diagnose
 from gdjax._analysis.gradcheck import check_grad
 from gdjax._analysis.summary import summary
+from gdjax._load import load
 from gdjax._minimize import minimize
 from gdjax._result.errors import DivergedError, Interrupted
 from gdjax._result.result import Result
@@ -19,6 +20,7 @@ __all__ = [
     "Sweep",
     "check_grad",
     "diagnose",
+    "load",
     "minimize",
     "models",
     "plot",

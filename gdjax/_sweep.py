@@ -8,6 +8,7 @@ from typing import Any
 import optax
 
 from gdjax._host.driver import Pauses, solve
+from gdjax._problem import iterables
 from gdjax._problem.arguments import Arguments, check_arguments, flag
 from gdjax._problem.grid import Grid, differ_only_in_seed, expand, families
 from gdjax._problem.problem import build_problems
@@ -30,7 +31,9 @@ def sweep(
     *,
     grid: Mapping[str, Any] | Sequence[Mapping[str, Any]],
     prune: bool = False,
+    state: PyTree = None,
     optimizer: OptimizerLike = optax.sgd,
+    optimizer_state: PyTree = None,
     learning_rate: LearningRate | None = None,
     steps: int | None = None,
     epochs: int | None = None,
@@ -41,7 +44,9 @@ def sweep(
     validation_data: PyTree = None,
     validation_loss: Function | None = None,
     metrics: Mapping[str, Function] | None = None,
+    record_every: int | None = None,
     patience: int | None = None,
+    min_delta: float = 0,
     trajectory: bool = False,
     project: Function | None = None,
     progress: bool | None = None,
@@ -61,15 +66,18 @@ def sweep(
     diverged
 
     Args:
-        loss: A JAX function of the parameters and a batch that returns one number.
+        loss: A JAX function of the parameters and a batch, as for `minimize`.
         params: The start: a number, an array or any pytree. None if the grid gives it.
-        data: Arrays, DataFrames or a pytree of them, with rows along the first axis.
+        data: Arrays, DataFrames, sparse matrices or a pytree of them, with rows along the first
+            axis. Or an iterable of such batches, which all runs share.
         grid: A dict of sequences (all combinations, the last name fastest) or a list of dicts (one
             run each). It can name `learning_rate`, `seed`, `batch_size`, `optimizer`, `params`,
             `data`, `validation_data`, and any keyword of the optimizer function or of the loss.
             Write `optimizer.eps` or `loss.eps` where a bare name could mean either.
         prune: Whether to drop runs that fall behind, though a slow starter might have won.
+        state: What the model changes but descent does not train. Each run has its own copy.
         optimizer: A function such as `optax.adam`, or a ready optimizer such as `optax.lbfgs()`.
+        optimizer_state: That of an earlier `Result`, which every run starts with.
         learning_rate: A number, an optax schedule or "auto", if the grid does not vary it.
         steps: How many updates each run makes. Give this or `epochs`.
         epochs: How many passes each run makes over the data.
@@ -80,7 +88,9 @@ def sweep(
         validation_data: Shaped like `data`. Its score decides which run is best.
         validation_loss: `f(params, *validation_data)`, lower is better. The default is the loss.
         metrics: More scores for each run's history, by name.
-        patience: A run stops after this many epochs without a better validation loss.
+        record_every: Steps between entries of each history. None is an epoch.
+        patience: A run stops after this many entries without a better validation loss.
+        min_delta: The gain in validation loss that resets `patience`.
         trajectory: Whether to keep each run's parameters after every step.
         project: `params -> params`, applied to the start and after each update.
         progress: Whether to show a bar. None shows one in a terminal or notebook after a second.
@@ -91,9 +101,16 @@ def sweep(
         Interrupted: Ctrl-C was pressed. Its `.result` is the sweep so far.
     """
     arguments = check_arguments(locals())
+    with iterables.opened(arguments) as arguments:
+        return _sweep(arguments, grid, flag("prune", prune))
+
+
+def _sweep(arguments: Arguments, grid: Any, prune: bool) -> Sweep:
+    if prune and arguments.feed and arguments.steps is None:
+        iterables.refuse_without_steps("prune=True")
     runs = expand(grid, arguments)
     incomparable = _why_incomparable(runs, arguments)
-    if flag("prune", prune) and incomparable:
+    if prune and incomparable:
         raise ValueError(f"prune=True needs runs that can be compared, but {incomparable}")
     problems = build_problems(arguments, runs)
     if not any(problem.task.draws_from_seed for problem in problems):
@@ -102,7 +119,7 @@ def sweep(
     if prune:
         action = functools.partial(pruning.prune, families=families(runs))
         pauses = Pauses(pruning.SCHEDULE, action, prunes=True)
-    outcomes, error = solve(problems, pauses, with_chosen_rates)
+    outcomes, error = solve(problems, runs, pauses, with_chosen_rates)
     result = Sweep(outcomes, [problem.members for problem in problems], runs, incomparable)
     if error:
         raise with_result(error, result)

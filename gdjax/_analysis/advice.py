@@ -39,6 +39,8 @@ def advice(problem: Problem, result: Result) -> Iterator[str]:
 
 def _large_columns(source: Source) -> Iterator[str]:
     for leaf, array in enumerate(source.arrays):
+        if leaf in source.matrices:
+            continue
         _, sample = next(pieces(array))
         # By custom the first array holds the features, and later integers are labels.
         if sample.size and (sample.dtype.kind == "f" or (leaf == 0 and sample.ndim == 2)):

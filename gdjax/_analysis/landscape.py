@@ -1,6 +1,5 @@
 """A loss as a float64 function of one real vector, for looking at it rather than descending it."""
 
-import dataclasses
 import functools
 import itertools
 from typing import Any
@@ -9,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gdjax._core.state import Start
 from gdjax._core.task import Context
 from gdjax._data.data import place
 from gdjax._data.source import read, refuse_non_finite
@@ -32,13 +32,11 @@ class Landscape:
         self._source = None if data is None else read(data, "data")
         self._data, self._batch = None, []
         if self._source:
-            placed = place([self._source], Placement.on(None), in_batches=False)
-            self._batch = [_widen(array) for array in placed.arrays]
-            rows = tuple(shape_of(array, array.shape[1:]) for array in self._batch)
-            self._data = dataclasses.replace(placed, row_shapes=rows)
-        self._objective = Objective("loss", loss, self.layout, self._data)
-        shapes = list(map(shape_of, self._leaves))
-        self._traced = self._objective.trace(shapes, self._data.rows if self._data else 0)
+            self._data = place([self._source], Placement.on(None))
+            self._batch = jax.tree.map(_widen, self._data.unpacked(0, self._data.whole(0), 0))
+        shapes = Start(list(map(shape_of, self._leaves)), [], None)
+        self._objective = Objective("loss", loss, self.layout, shapes, self._data)
+        self._traced = self._objective.trace(jax.tree.map(shape_of, self._batch))
         self._value = jax.jit(self._loss)
         self._gradient = jax.jit(jax.grad(self._loss))
         self._values = jax.jit(functools.partial(_map_values, self._loss))
@@ -95,7 +93,7 @@ class Landscape:
             part = point[entries.start : entries.stop]
             part = jax.lax.complex(part[::2], part[1::2]) if np.iscomplexobj(like) else part
             leaves.append(part.reshape(like.shape))
-        return self._objective(leaves, batch, Context({}))
+        return self._objective(leaves, batch, Context({}, [], jnp.int32(0))).loss
 
 
 def _map_values(loss: Function, points: jax.Array, batch: Leaves) -> jax.Array:

@@ -1,15 +1,16 @@
 """The compiled loop: advances one run through epochs, blocks of batches, and steps."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from gdjax._core import lockstep
 from gdjax._core.order import take_rows
-from gdjax._core.state import Records, Run, Scores
-from gdjax._core.step import end_chunk, end_epoch, params_to_score, take_step
+from gdjax._core.score import blank_scores
+from gdjax._core.state import NEVER, Records, Run
+from gdjax._core.step import end_chunk, end_epoch, make_entry, params_to_score, take_step
 from gdjax._core.task import Task, slice_rows
 from gdjax._types import Array, Leaves, PyTree
 
@@ -22,11 +23,20 @@ class LoopShape(NamedTuple):
     """The sizes that a loop is compiled for. They change no result beyond rounding."""
 
     block: int  # steps whose rows are gathered together
-    epochs: int  # the most that one call can record
+    entries: int  # of the history: the most that one call can record
     steps: int  # the most that one call can record for a trajectory, or 0 for none
     # Whether a block always takes all its steps, and discards those past its end. An accelerator
     # would otherwise ask the host, after every step, whether to go on.
     fixed_trips: bool
+
+
+class Window(NamedTuple):
+    """Consecutive batches of an iterable, which the host feeds to one call."""
+
+    batches: Leaves  # stacked
+    first: Array  # the step of the first
+    entries: Array  # for each batch, the entry of the history that it counts towards
+    entry_ends: Array  # and the step at which that entry is made
 
 
 class _Carry(NamedTuple):
@@ -35,13 +45,19 @@ class _Carry(NamedTuple):
     records: Records
 
 
-def advance(task: Task, shape: LoopShape, run: Run, until: Array) -> tuple[Run, Records]:
+def advance(
+    task: Task, shape: LoopShape, run: Run, until: Array, window: Window | None = None
+) -> tuple[Run, Records]:
     """Step on to `until`, unless the run stops first. The records begin after its present step."""
     can_move = run.step < jnp.minimum(run.stop_step, run.failed_step)
-    loop = _Loop(task, shape, lockstep.lowest(jnp.where(can_move, run.step, until)), until)
+    loop = _Loop(task, shape, lockstep.lowest(jnp.where(can_move, run.step, until)), until, window)
+    if window:
+        body = loop.fed_batches
+    else:
+        body = loop.epoch_of_batches if task.batching.size else loop.whole_steps
     step, moved, records = jax.lax.while_loop(
         lambda carry: carry.step < loop.horizon(carry.run),
-        loop.epoch_of_batches if task.batching.size else loop.whole_steps,
+        body,
         _Carry(loop.start, run._replace(evaluation_params=None), loop.empty_records()),
     )
     step = jnp.where(can_move, jnp.minimum(step, moved.stop_step), run.step)
@@ -53,24 +69,34 @@ class _Loop(NamedTuple):
     shape: LoopShape
     start: Array
     until: Array
+    window: Any  # a `Window`, or None
 
     def whole_steps(self, carry: _Carry) -> _Carry:
         """Batch descent, where each step takes all the rows and so ends an epoch."""
         data, dataset = self.task.data, carry.run.settings.dataset
-        end = carry.step + jnp.minimum(self.until - carry.step, self.shape.block)
 
-        def epoch(carry: _Carry) -> _Carry:
+        def epoch(carry: _Carry, end: Array) -> _Carry:
             return self.end_epoch(self.step(carry, data.whole(dataset) if data else [], end), end)
 
-        return self.repeat(epoch, carry, end)
+        if self.task.batching.records_each_epoch:
+            return self.block_of(epoch, carry, self.until)
+        return self.entry_of(epoch, carry)
+
+    def fed_batches(self, carry: _Carry) -> _Carry:
+        def step(carry: _Carry, end: Array) -> _Carry:
+            return self.step(carry, self.in_window(self.window.batches, carry.step), end)
+
+        return self.entry_of(step, carry)
 
     def epoch_of_batches(self, carry: _Carry) -> _Carry:
-        """Finish the present epoch, or as much of it as comes before the horizon."""
+        """Finish the present epoch, or as much of it as comes before an entry or the horizon."""
         task, settings, block = self.task, carry.run.settings, self.shape.block
         size, per_epoch = task.batching.size, task.batching.steps_per_epoch
         full_batches, left_over = divmod(task.batching.rows, size)
         first_step = carry.step - jax.lax.rem(carry.step, jnp.int32(per_epoch))
-        stop = self.horizon(carry.run)
+        stop, entry_end = self.horizon(carry.run), self.entry_end(carry.step)
+        if not task.batching.records_each_epoch:
+            stop = jnp.minimum(stop, entry_end)
         full_stop = first_step + jnp.minimum(stop - first_step, full_batches)
 
         def run_block(carry: _Carry) -> _Carry:
@@ -95,7 +121,25 @@ class _Loop(NamedTuple):
                 carry,
             )
         has_ended = carry.step - first_step == per_epoch
-        return jax.lax.cond(has_ended, lambda c: self.end_epoch(c, stop), lambda c: c, carry)
+        carry = jax.lax.cond(has_ended, lambda c: self.end_epoch(c, stop), lambda c: c, carry)
+        return carry if task.batching.records_each_epoch else self.make_entry_at(entry_end, carry)
+
+    def entry_of(self, step: Callable[[_Carry, Array], _Carry], carry: _Carry) -> _Carry:
+        """Step on to the next entry of the history and make it, unless the horizon comes first."""
+        entry_end = self.entry_end(carry.step)
+        stop = jnp.minimum(entry_end, self.until)
+        carry = jax.lax.while_loop(
+            lambda c: c.step < jnp.minimum(stop, self.horizon(c.run)),
+            lambda c: self.block_of(step, c, stop),
+            carry,
+        )
+        return self.make_entry_at(entry_end, carry)
+
+    def block_of(
+        self, step: Callable[[_Carry, Array], _Carry], carry: _Carry, stop: Array
+    ) -> _Carry:
+        end = carry.step + jnp.minimum(stop - carry.step, self.shape.block)
+        return self.repeat(lambda c: step(c, end), carry, end)
 
     def repeat(self, step: Callable[[_Carry], _Carry], carry: _Carry, end: Array) -> _Carry:
         """Take the steps of one block."""
@@ -119,11 +163,46 @@ class _Loop(NamedTuple):
 
     def end_epoch(self, carry: _Carry, end: Array) -> _Carry:
         step, run, records = carry
-        scored, scores = end_epoch(self.task, run, step)
-        per_epoch = jnp.int32(self.task.batching.steps_per_epoch)
-        slot = jax.lax.div(step, per_epoch) - jax.lax.div(self.start, per_epoch) - 1
-        records = records._replace(history=_write(records.history, scores, slot))
-        return _Carry(step, self.unless_stopped(scored, run, step - 1, end), records)
+        ended = _Carry(step, end_epoch(self.task, run, step), records)
+        if self.task.batching.records_each_epoch:
+            ended = self.make_entry(ended)
+        return ended._replace(run=self.unless_stopped(ended.run, run, step - 1, end))
+
+    def make_entry_at(self, step: Array, carry: _Carry) -> _Carry:
+        def make(carry: _Carry) -> _Carry:
+            made = self.make_entry(carry)
+            return made._replace(run=self.unless_stopped(made.run, carry.run, step - 1, step))
+
+        return jax.lax.cond(carry.step == step, make, lambda c: c, carry)
+
+    def make_entry(self, carry: _Carry) -> _Carry:
+        step, run, records = carry
+        entry = self.entry_after(step - 1)
+        run, scores = make_entry(self.task, run, step, entry)
+        history = _write(records.history, scores, entry - self.entry_after(self.start))
+        return _Carry(step, run, records._replace(history=history))
+
+    def entry_after(self, step: Array) -> Array:
+        """The number of the first entry that is made after this step."""
+        if self.window:
+            return self.in_window(self.window.entries, step)
+        return jax.lax.div(step, jnp.int32(self.task.batching.steps_per_entry)) + 1
+
+    def entry_end(self, step: Array) -> Array:
+        """The step at which that entry is made."""
+        if self.window:
+            return self.in_window(self.window.entry_ends, step)
+        per_entry = jnp.int32(self.task.batching.steps_per_entry)
+        return step + jnp.minimum(per_entry - jax.lax.rem(step, per_entry), NEVER - step)
+
+    def in_window(self, stacked: PyTree, step: Array) -> PyTree:
+        def pick(array: Array) -> Array:
+            place = step - self.window.first
+            return jax.lax.dynamic_index_in_dim(
+                array, place, 0, False, allow_negative_indices=False
+            )
+
+        return jax.tree.map(pick, stacked)
 
     def horizon(self, run: Run) -> Array:
         """The step from which no run moves in this call."""
@@ -139,8 +218,7 @@ class _Loop(NamedTuple):
     def empty_records(self) -> Records:
         """Each has a spare last entry, where any write past its end lands."""
         task, shape = self.task, self.shape
-        column = jnp.zeros(shape.epochs + 1, task.score_dtype)
-        history = Scores(column, column if task.validation else None, [column] * len(task.metrics))
+        history = blank_scores(task, jnp.zeros(shape.entries + 1, task.score_dtype))
         kept = task.optimizer.param_shapes if shape.steps else []
         return Records(history, [jnp.zeros((shape.steps + 1, *x.shape), x.dtype) for x in kept])
 

@@ -27,11 +27,14 @@ def rewind(runner: Runner, run: Run, earlier: Sequence[Run] = ()) -> Run:
 
 def _last_finite(runner: Runner, run: Run, earlier: Sequence[Run]) -> Run:
     xp, failed = runner.xp, run.failed_step != NEVER
-    start, _ = runner.begin(run.settings)
+    if runner.task.batching.is_fed:  # Older batches are gone, and the newest may be to blame.
+        start, bad = earlier[0], run.failed_step + 1
+    else:
+        (start, _), bad = runner.begin(run.settings), run.failed_step
     found = runner.repeat(
         lambda search: search.bad - search.good.step > 1,
         functools.partial(_narrow, runner),
-        _Search(start, xp.where(failed, run.failed_step, 0), xp.ones_like(run.step)),
+        _Search(start, xp.where(failed, bad, 0), xp.ones_like(run.step)),
         earlier,
     )
     return stop_where(xp, failed, found.good, Stop.NOT_FINITE)
@@ -45,7 +48,7 @@ def _narrow(runner: Runner, search: _Search, earlier: Sequence[Run]) -> _Search:
     for copy in earlier:
         replay = where(xp, (replay.step < copy.step) & (copy.step <= guess), copy, replay)
     replay = runner.run_to_stop_step(replay._replace(stop_step=guess))
-    loss = runner.score(replay.settings, replay.scored_params).loss
+    loss = runner.score(replay.settings, replay.scored).loss
     is_finite = xp.isfinite(loss) & (replay.failed_step == NEVER) & (replay.step == guess)
     return _Search(
         good=where(xp, is_finite, replay, good),

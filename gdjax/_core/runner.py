@@ -10,15 +10,19 @@ from typing import Any, Protocol
 
 import jax
 
-from gdjax._core.state import Run, Scores
-from gdjax._core.task import Settings, Task
-from gdjax._types import Array, Leaves, PyTree
+from gdjax._core.state import Iterate, LossAndLogs, Run, Scores
+from gdjax._core.task import Calendar, Settings, Task
+from gdjax._types import Array, PyTree
 
 
 class Runner(Protocol):
     task: Task
-    budget: int  # the steps that the user asked for
+    calendar: Calendar
     xp: Any  # numpy or jax.numpy
+
+    @property
+    def budget(self) -> int:
+        """The steps that the user asked for."""
 
     def begin(self, settings: Settings) -> tuple[Run, Scores]:
         """`step.begin`, from each run's start."""
@@ -26,10 +30,10 @@ class Runner(Protocol):
     def run_to_stop_step(self, run: Run) -> Run:
         """`loop.advance`, to each run's `stop_step`, without records."""
 
-    def score(self, settings: Settings, params: Leaves) -> Scores:
-        """`score.assess`: the scores of these parameters on all the data."""
+    def score(self, settings: Settings, iterate: Iterate) -> Scores:
+        """`score.assess`: the scores on all the data."""
 
-    def first_loss(self, run: Run) -> Array:
+    def first_loss(self, run: Run) -> LossAndLogs:
         """The loss of runs at their start, which they may all share."""
 
     def when[Tree](

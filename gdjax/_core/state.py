@@ -25,14 +25,34 @@ class Stop(enum.IntEnum):
     BLEW_UP = 8
     PRUNED = 9
     BAD_INPUT = 10  # found in traced values, where nothing can raise
+    RAN_DRY = 11  # an iterable ended before the budget did
 
 
 DIVERGED = Stop.NOT_FINITE, Stop.BAD_START, Stop.BLEW_UP, Stop.BAD_INPUT
 
 
-class LossAndGradient(NamedTuple):
+class Start(NamedTuple):
+    params: Leaves
+    state: Leaves  # what the model changes, but descent does not train
+    optimizer_state: Leaves | None  # of an earlier run
+
+
+class Iterate(NamedTuple):
+    """All that a score depends on."""
+
+    params: Leaves
+    state: Leaves
+    step: Array
+
+
+class LossAndLogs(NamedTuple):
     loss: Array
-    gradient: Leaves
+    logs: list[Array]
+
+
+class WithGradient(NamedTuple):
+    value: LossAndLogs
+    gradient: Leaves  # of its loss
 
 
 class Sum(NamedTuple):
@@ -47,21 +67,30 @@ class Sum(NamedTuple):
         return Sum(total, (total - self.total) - corrected)
 
 
+class Mark(NamedTuple):
+    """An entry of the history."""
+
+    validation_loss: Array
+    entry: Array
+
+
 class Best(NamedTuple):
     params: Leaves
-    validation_loss: Array
-    epoch: Array
+    state: Leaves
+    mark: Mark  # where these were
+    last_gain: Mark  # of more than `min_delta`, from which `patience` counts
 
 
 class Run(NamedTuple):
     settings: Settings
     step: Array  # the updates done; a loop sets it only as it ends
     params: Leaves
+    state: Leaves
     optimizer_state: Leaves
     evaluation_params: Leaves | None  # of an optimizer that is scored away from where it steps
-    cached: LossAndGradient | None  # at `params`, from batch descent's score, for its next step
-    epoch_loss: Sum  # of this epoch's batch losses, each weighted by its share of the rows
-    skipped: Array | None  # the share of this epoch's rows in batches that the optimizer ignored
+    cached: WithGradient | None  # at `params`, from batch descent's score, for its next step
+    # With mini-batches, [1, loss, *logs] of those since the last entry, weighted by their rows.
+    recent: Sum | None
     best: Best | None  # with patience
     stop_step: Array  # the run stands still from this step on
     stop: Array  # why it does, as a `Stop`
@@ -72,24 +101,36 @@ class Run(NamedTuple):
         """The parameters to score and return."""
         return self.evaluation_params or self.params
 
+    @property
+    def scored(self) -> Iterate:
+        return Iterate(self.scored_params, self.state, self.step)
+
 
 class Scores(NamedTuple):
     """One entry of the history, or many along a last axis."""
 
-    loss: Array
-    validation_loss: Array | None
+    training: LossAndLogs
+    validation: LossAndLogs | None
     metrics: list[Array]
+
+    @property
+    def loss(self) -> Array:
+        return self.training.loss
+
+    @property
+    def validation_loss(self) -> Array | None:
+        return self.validation and self.validation.loss
 
     @property
     def deciding(self) -> Array:
         """The validation loss, or else the loss."""
-        return self.loss if self.validation_loss is None else self.validation_loss
+        return (self.validation or self.training).loss
 
 
 class Records(NamedTuple):
     """What runs leave behind as they go. Time is the first axis after that of the runs."""
 
-    history: Scores  # an entry for each epoch
+    history: Scores
     trajectory: Leaves  # an entry for each step, or no leaves
 
 
@@ -97,10 +138,18 @@ class Ending(NamedTuple):
     """The numbers of a result."""
 
     params: Leaves  # the best or the last
+    state: Leaves  # of `params`
+    chosen_step: Array  # at which the run had these
+    optimizer_state: Leaves  # after the last step
     loss: Array  # of `params`
     validation_loss: Array | None
     end_loss: Array  # of the last parameters
     stop: Array
     steps: Array
     epochs: Array
-    records: Records  # from the start on; entries past `epochs` and `steps` mean nothing
+    entries: Array  # of the history, after that of the start
+    records: Records  # from the start on; what lies past `entries` and `steps` means nothing
+
+    @property
+    def chosen(self) -> Iterate:
+        return Iterate(self.params, self.state, self.chosen_step)

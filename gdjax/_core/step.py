@@ -1,102 +1,136 @@
 """The update rule and the stop rules, for one run."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
 
 from gdjax._core import score
-from gdjax._core.state import NEVER, Best, Run, Scores, Stop, Sum
-from gdjax._core.task import Context, Settings, Task
+from gdjax._core.state import NEVER, Best, Iterate, LossAndLogs, Mark, Run, Scores, Start, Stop, Sum
+from gdjax._core.task import Output, Settings, Task, context_at, evaluate, unpacking
+from gdjax._tracing.traced import batch_key, rows_in
 from gdjax._types import Array, Leaves
 
 
-def begin(task: Task, params: Leaves, settings: Settings) -> tuple[Run, Scores]:
+def begin(task: Task, start: Start, settings: Settings) -> tuple[Run, Scores]:
     """The state at step 0, and its scores. With mini-batches, `fit.init` fills in their loss."""
-    params = task.projected(params)
-    zero, step, never = jnp.zeros((), task.score_dtype), jnp.int32(0), jnp.int32(NEVER)
+    params, step, never = task.projected(start.params), jnp.int32(0), jnp.int32(NEVER)
+    nothing = jnp.zeros(2 + task.log_count(task.step_loss), task.score_dtype)
+    unscored = Mark(jnp.array(jnp.inf, task.score_dtype), step)
     run = Run(
         settings=settings,
         step=step,
         params=params,
-        optimizer_state=task.optimizer.init(params, settings.optimizer),
+        state=start.state,
+        optimizer_state=task.optimizer.first_state(
+            params, settings.optimizer, start.optimizer_state
+        ),
         evaluation_params=None,
         cached=None,
-        epoch_loss=Sum(zero, zero),
-        skipped=zero if task.skips_bad_batches else None,
-        best=None if settings.patience is None else Best(params, zero + jnp.inf, step),
+        recent=Sum(nothing, nothing) if task.batching.size else None,
+        best=None if settings.patience is None else Best(params, start.state, unscored, unscored),
         stop_step=never,
         stop=jnp.int32(Stop.RUNNING),
         failed_step=never,
     )
-    run, scores = end_epoch(task, run, step)
+    run, scores = make_entry(task, end_epoch(task, run, step), step, entry=step)
+    if task.batching.size:  # NaN would read as an error in the user's code.
+        scores = scores._replace(training=optax.tree.zeros_like(scores.training))
     return end_chunk(task, run, step), scores
 
 
 def take_step(task: Task, run: Run, step: Array, batch: Leaves) -> Run:
     """Move from iterate `step` to the next."""
     settings = run.settings
-    rows, batch = len(batch[0]) if batch else 0, task.sharded(batch)
     key = jax.random.fold_in(jax.random.key(settings.seed), step) if task.takes_key else None
-    step_loss, context = task.step_loss[rows], Context(settings.loss, key)
+    context = context_at(settings, run.state, step)._replace(key=key)
 
-    def objective(params: Leaves) -> Array:
-        return step_loss(params, batch, context)[0]
+    def update(batch: Leaves) -> tuple[Output, Leaves, Leaves]:
+        def objective(params: Leaves) -> Output:
+            return evaluate(task.step_loss, params, batch, context)
 
-    # Batch descent reuses what `end_epoch` has computed, and checked.
-    loss, gradient = run.cached or score.value_and_gradient(objective)(run.params)
-    params, optimizer_state = task.optimizer.step(
-        run.params,
-        run.optimizer_state,
-        settings.optimizer,
-        loss,
-        gradient,
-        rows,
-        (step_loss.captured, batch, context),
-    )
-    run = run._replace(params=task.projected(params), optimizer_state=optimizer_state)
-    if task.optimizer.traits.skips_bad_batches:
-        is_skipped = ~jnp.isfinite(loss)
-        loss = jnp.where(is_skipped, 0, loss)
-        if run.skipped is not None:
-            share = jnp.where(is_skipped, rows / task.batching.rows, 0)
-            run = run._replace(skipped=run.skipped + share)
-    if task.batching.size:
-        run = run._replace(epoch_loss=run.epoch_loss.add(loss * (rows / task.batching.rows)))
-    return run if run.cached else _fail_unless(jnp.isfinite(loss), run, step)
-
-
-def end_epoch(task: Task, run: Run, step: Array) -> tuple[Run, Scores]:
-    """Score iterate `step`, and apply the stop rules."""
-    settings, params = run.settings, params_to_score(task, run)
-    # In plain batch descent, the score and the next step need the very same evaluation.
-    reusable = not (task.batching.size or task.takes_key or task.optimizer.evaluates_elsewhere)
-    evaluated = None
-    if reusable or settings.gtol is not None:
-        evaluated = score.training_gradient(task, params, settings)
-    if task.batching.size:
-        loss = run.epoch_loss.total
-        if run.skipped is not None:
-            is_empty = (loss == 0) & (run.skipped > 0.99)
-            loss = jnp.where(is_empty, jnp.nan, loss / (1 - run.skipped))
-        epoch_loss, skipped = jax.tree.map(jnp.zeros_like, (run.epoch_loss, run.skipped))
-        run = run._replace(epoch_loss=epoch_loss, skipped=skipped)
-    else:
-        loss = evaluated.loss if evaluated else score.training_loss(task, params, settings)
-        run = _fail_unless(
-            jnp.isfinite(loss), run._replace(cached=evaluated if reusable else None), step
+        if run.cached:  # Batch descent reuses what `end_epoch` has computed, and checked.
+            output, gradient = Output(run.cached.value.loss, [], []), run.cached.gradient
+        else:
+            output, gradient = score.with_gradient(objective, run.params)
+        loss = task.step_loss[shape := batch_key(batch)]
+        inputs = loss.captured, batch, context.only_for(loss)
+        return output, *task.optimizer.step(
+            run.params,
+            run.optimizer_state,
+            settings.optimizer,
+            output.loss,
+            gradient,
+            shape,
+            inputs,
         )
-    scores = score.scores(task, params, settings, loss)
 
-    if run.best:
-        epoch = step // task.batching.steps_per_epoch
-        improved = improves(run.best, scores)
-        best = optax.tree.where(improved, Best(params, scores.validation_loss, epoch), run.best)
-        is_stale = epoch - best.epoch >= settings.patience
-        run = _stop_if(is_stale, run._replace(best=best), step, Stop.NO_IMPROVEMENT)
-    if evaluated and settings.gtol is not None:
-        is_flat = _norm(projected_gradient(task, params, evaluated.gradient)) < settings.gtol
-        run = _stop_if(is_flat, run, step, Stop.CONVERGED)
-    return run, scores
+    (loss, state, logs), params, optimizer_state = unpacking(
+        task.data, settings.dataset, task.sharded(batch), update
+    )
+    terms = jnp.stack([jnp.ones_like(loss), loss, *logs])
+    if task.optimizer.traits.skips_bad_batches:
+        untouched = jnp.zeros_like(terms), run.state
+        terms, state = optax.tree.where(jnp.isfinite(loss), (terms, state), untouched)
+    elif not run.cached:
+        run = _fail_unless(jnp.isfinite(loss), run, step)
+    return run._replace(
+        params=task.projected(params),
+        state=state,
+        optimizer_state=optimizer_state,
+        recent=run.recent and run.recent.add(terms * (rows_in(batch) / task.batching.rows)),
+    )
+
+
+def end_epoch(task: Task, run: Run, step: Array) -> Run:
+    """Take the gradient on all the data, if `gtol` or the next step needs it."""
+    settings, iterate = run.settings, Iterate(params_to_score(task, run), run.state, step)
+    # In plain batch descent, the score and the next step need the very same evaluation.
+    is_plain = not (task.batching.size or task.optimizer.evaluates_elsewhere)
+    is_reusable = is_plain and task.scores_as_it_steps
+    if not is_reusable and settings.gtol is None:
+        return run
+    evaluated = score.training_gradient(task, iterate, settings)
+    if is_reusable:
+        run = _fail_unless(jnp.isfinite(evaluated.value.loss), run._replace(cached=evaluated), step)
+    if settings.gtol is not None:
+        slope = _norm(projected_gradient(task, iterate.params, evaluated.gradient))
+        run = _stop_if(slope < settings.gtol, run, step, Stop.CONVERGED)
+    return run
+
+
+def make_entry(task: Task, run: Run, step: Array, entry: Array) -> tuple[Run, Scores]:
+    """Score iterate `step` as this entry of the history, and apply `patience`."""
+    settings, iterate = run.settings, Iterate(params_to_score(task, run), run.state, step)
+    if run.recent:
+        training = recent_mean(jnp, run.recent)
+        run = run._replace(recent=optax.tree.zeros_like(run.recent))
+    elif run.cached:
+        training = run.cached.value
+    else:
+        training = score.training_loss(task, iterate, settings)
+        run = _fail_unless(jnp.isfinite(training.loss), run, step)
+    scores = score.scores(task, iterate, settings, training)
+    if not run.best:
+        return run, scores
+
+    mark, last_gain = Mark(scores.deciding, entry), run.best.last_gain
+    has_gained = mark.validation_loss < last_gain.validation_loss - settings.min_delta
+    last_gain = optax.tree.where(has_gained, mark, last_gain)
+    here = Best(iterate.params, iterate.state, mark, last_gain)
+    best = optax.tree.where(improves(run.best, scores), here, run.best)
+    is_stale = (entry - last_gain.entry >= settings.patience) & (run.stop == Stop.RUNNING)
+    return _stop_if(is_stale, run._replace(best=best), step, Stop.NO_IMPROVEMENT), scores
+
+
+def recent_mean(xp: Any, recent: Sum) -> LossAndLogs:
+    """Of the batches since the last entry, or NaN if there are none."""
+    weight, totals = recent.total[..., :1], recent.total[..., 1:]
+    # Dividing by zero would spoil the derivative of a run that has no such batch.
+    means = xp.where(weight > 0, totals / xp.where(weight > 0, weight, 1), xp.nan)
+    loss, *logs = xp.unstack(means, axis=-1)
+    return LossAndLogs(loss, logs)
 
 
 def end_chunk(task: Task, run: Run, step: Array) -> Run:
@@ -109,7 +143,7 @@ def end_chunk(task: Task, run: Run, step: Array) -> Run:
 
 
 def improves(best: Best, scores: Scores) -> Array:
-    return scores.deciding < best.validation_loss
+    return scores.deciding < best.mark.validation_loss
 
 
 def params_to_score(task: Task, run: Run) -> Leaves:

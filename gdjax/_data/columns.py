@@ -2,7 +2,8 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import jax
@@ -40,7 +41,8 @@ def is_on_disk(array: Any) -> bool:
     if isinstance(array, np.ndarray):
         return isinstance(array, np.memmap) and array.filename is not None
     indexable = hasattr(array, "shape") and hasattr(array, "__getitem__")
-    in_memory = isinstance(array, jax.Array | np.generic) or hasattr(array, "to_numpy")
+    is_table = hasattr(array, "to_numpy") or hasattr(array, "tocsr")
+    in_memory = isinstance(array, jax.Array | np.generic) or is_table
     dtype = getattr(array, "dtype", None)
     return indexable and not in_memory and isinstance(dtype, np.dtype) and dtype.kind in "biufc"
 
@@ -51,8 +53,7 @@ def to_array(source: Any, name: str) -> Any:
         source, jax.Array
     ):
         return source
-    if hasattr(source, "toarray"):
-        raise TypeError(f"{name} is a sparse matrix, but data must be dense: use .toarray().")
+    _refuse_wrong_kind(source, name)
     if is_on_disk(source):
         return source
     if isinstance(source, np.ma.MaskedArray) and np.ma.is_masked(source):
@@ -71,6 +72,32 @@ def to_array(source: Any, name: str) -> Any:
     if array.dtype.kind in "biufc" or jnp.issubdtype(array.dtype, jnp.floating):
         return array
     return _from_objects(source, array, Label(name, column_names(source)))
+
+
+def _refuse_wrong_kind(source: Any, name: str) -> None:
+    if any(hasattr(source, attribute) for attribute in ("shape", "__array__", "to_numpy")):
+        return
+    if isinstance(source, str | bytes | os.PathLike):
+        advice = "To train on a file, read it first, as with pandas.read_csv or numpy.load."
+    elif isinstance(source, Mapping):
+        advice = "Pass dict(...) of it, or a tuple of its arrays."
+    elif isinstance(source, Set):
+        advice = "A set has no order: pass an array."
+    elif isinstance(source, Sequence | numbers.Number):
+        return
+    elif isinstance(source, Iterable):
+        advice = (
+            "An iterable of batches can be only the whole of the argument data or "
+            "validation_data, and not a part of it or of a grid. Join several with zip."
+        )
+    elif callable(source):
+        advice = "Call it, and pass the arrays or the iterable of batches that it gives."
+    else:
+        advice = "Wrap a data set of single rows in a loader that batches them, or pass its arrays."
+    raise TypeError(
+        f"{name} must be an array or a table, but got a {type(source).__name__} "
+        f"({source!r:.60}). {advice}"
+    )
 
 
 def _unlike_columns(source: Any) -> list[Any]:

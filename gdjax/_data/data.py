@@ -1,8 +1,9 @@
 """Data as compiled code reads it: from the device, or streamed from the host."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -10,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from gdjax._core.task import slice_rows
-from gdjax._data import columns, stream
+from gdjax._data import columns, sparse, stream
 from gdjax._data.source import Source, stacked
 from gdjax._devices import Placement
-from gdjax._tracing.traced import shape_of
+from gdjax._tracing.traced import rows_in, shape_of
 from gdjax._types import Leaves
 
 # The most that is loaded from a file for a job that cannot stream it.
@@ -26,6 +27,7 @@ class Data:
     """The core's `Batches`, for arrays. Several data sets are stacked along a first axis."""
 
     arrays: Leaves  # with a reader, only its handle
+    matrices: dict[int, sparse.Entries]  # for the leaves that are sparse
     structure: Any = dataclasses.field(metadata={"static": True})
     rows: int = dataclasses.field(metadata={"static": True})
     row_shapes: tuple[jax.ShapeDtypeStruct, ...] = dataclasses.field(metadata={"static": True})
@@ -34,7 +36,10 @@ class Data:
 
     @property
     def key(self) -> Hashable:
-        return self.rows, self.row_shapes, self.datasets, self.reader is None
+        matrices = tuple(
+            (i, x.shape, x.capacities, x.values.dtype) for i, x in self.matrices.items()
+        )
+        return self.rows, self.row_shapes, self.datasets, self.reader is None, matrices
 
     @property
     def row_elements(self) -> int:
@@ -47,9 +52,41 @@ class Data:
     def batch_shapes(self, rows: int) -> Leaves:
         return [shape_of(row, (rows, *row.shape)) for row in self.row_shapes]
 
+    def shapes_for_loss(self, rows: int) -> list[Leaves]:
+        """Those that `unpacking` can give to a batch of so many rows."""
+        return [
+            [
+                self.matrices[leaf].batch_shape(rows, rung) if leaf in self.matrices else shape
+                for leaf, shape in enumerate(self.batch_shapes(rows))
+            ]
+            for rung in sparse.rungs(self.matrices, rows)
+        ]
+
+    def unpacking[Tree](
+        self, dataset: Any, batch: Leaves, function: Callable[[Leaves], Tree]
+    ) -> Tree:
+        def on_rung(rung: int) -> Tree:
+            return function(self.unpacked(dataset, batch, rung))
+
+        if len(rungs := sparse.rungs(self.matrices, rows_in(batch))) == 1:
+            return on_rung(0)
+        branches = [functools.partial(on_rung, rung) for rung in rungs]
+        return jax.lax.switch(sparse.rung_for(self.matrices, batch), branches)
+
+    def unpacked(self, dataset: Any, batch: Leaves, rung: int) -> Leaves:
+        return [
+            self.matrices[leaf].unpack(dataset, x, rung) if leaf in self.matrices else x
+            for leaf, x in enumerate(batch)
+        ]
+
+    def mask(self, batch: Leaves) -> jax.Array:
+        """True for each row that is no padding."""
+        is_padded = len(batch) > self.structure.num_leaves
+        return batch[-1] if is_padded else jnp.ones(rows_in(batch), bool)
+
     def arguments(self, batch: Sequence[Any]) -> tuple[Any, ...]:
         """What a user's function takes after the parameters."""
-        tree = self.structure.unflatten(batch)
+        tree = self.structure.unflatten(batch[: self.structure.num_leaves])
         return tree if isinstance(tree, tuple) else (tree,)
 
     def whole(self, dataset: Any) -> Leaves:
@@ -74,8 +111,17 @@ class Data:
         ]
 
 
-def place(sources: Sequence[Source], placement: Placement, *, in_batches: bool) -> Data:
-    """`in_batches` says that nothing needs all the rows at once, so that they can be streamed."""
+def place(
+    sources: Sequence[Source],
+    placement: Placement,
+    sizes: Collection[int] = (),
+    *,
+    in_batches: bool = False,
+) -> Data:
+    """`sizes` are the row counts of its batches.
+
+    `in_batches` says that nothing needs all the rows at once, so that they can be streamed.
+    """
     first = sources[0]
     row_shapes = tuple(
         jax.ShapeDtypeStruct(x.shape[1:], columns.device_dtype(x)) for x in first.arrays
@@ -96,7 +142,13 @@ def place(sources: Sequence[Source], placement: Placement, *, in_batches: bool) 
     else:
         arrays = [_load(sources, leaf) for leaf in range(len(row_shapes))]
     placed = list(map(placement.put, arrays))
-    return Data(placed, first.structure, first.rows, row_shapes, len(sources), reader)
+
+    def entries(leaf: int) -> sparse.Entries:
+        matrices = [source.matrices[leaf] for source in sources]
+        return sparse.Entries.of(matrices, lambda i: sources[i].label(leaf), sizes, placement)
+
+    matrices = {leaf: entries(leaf) for leaf in first.matrices}
+    return Data(placed, matrices, first.structure, first.rows, row_shapes, len(sources), reader)
 
 
 def _load(sources: Sequence[Source], leaf: int) -> Any:

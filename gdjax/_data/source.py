@@ -3,13 +3,13 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from gdjax._data import columns
+from gdjax._data import columns, sparse
 from gdjax._data.columns import Label
 from gdjax._types import Leaves, PyTree
 
@@ -21,31 +21,56 @@ class Source(NamedTuple):
 
     name: str
     structure: Any
-    arrays: Leaves
+    arrays: Leaves  # one for each leaf; if it is padded, then a mask of the real rows
     columns: tuple[tuple[Any, ...] | None, ...]
+    matrices: Mapping[int, Any]  # the sparse leaves, whose arrays hold only their spans
+
+    @property
+    def row_key(self) -> Hashable:
+        """Equal for data sets that differ only in their length."""
+        matrices = tuple((leaf, x.shape[1], x.dtype) for leaf, x in self.matrices.items())
+        rows = tuple((x.shape[1:], x.dtype) for x in self.arrays)
+        return self.structure, self.columns, rows, matrices
 
     @property
     def key(self) -> Hashable:
         """Equal for data sets that can be stacked."""
-        return self.structure, self.columns, tuple((x.shape, x.dtype) for x in self.arrays)
+        return self.rows, self.row_key
 
     @property
     def rows(self) -> int:
         return self.arrays[0].shape[0]
 
+    @property
+    def is_padded(self) -> bool:
+        return len(self.arrays) > self.structure.num_leaves
+
+    @property
+    def real_rows(self) -> int:
+        return int(self.arrays[-1].sum()) if self.is_padded else self.rows
+
+    def shape(self, leaf: int) -> tuple[int, ...]:
+        return self.matrices.get(leaf, self.arrays[leaf]).shape
+
     def label(self, leaf: int) -> Label:
+        if leaf == self.structure.num_leaves:
+            return Label("mask")
         return Label(self.name + _paths(self.structure)[leaf], self.columns[leaf])
 
 
 def read(data: PyTree, name: str, before: Source | None = None) -> Source:
     """`before` was read already. A grid may hold thousands like it, which need no checks."""
     if before and _is_plainly_like(data, before):
-        return Source(name, before.structure, list(data), before.columns)
-    leaves, structure = jax.tree.flatten(data, is_leaf=_is_nested_list)
+        return Source(name, before.structure, list(data), before.columns, {})
+    leaves, structure = flatten(data)
     if not leaves:
         raise ValueError(f"{name} holds no arrays: got {data!r:.80}.")
     names = [name + path for path in _paths(structure)]
-    arrays = list(map(columns.to_array, leaves, names, strict=True))
+    matrices = {i: sparse.to_csr(x, names[i]) for i, x in enumerate(leaves) if sparse.is_sparse(x)}
+    arrays = [
+        sparse.spans(matrices[i]) if i in matrices else columns.to_array(leaf, names[i])
+        for i, leaf in enumerate(leaves)
+    ]
     for array, leaf, title in zip(arrays, leaves, names, strict=True):
         if not array.shape:
             raise ValueError(
@@ -60,14 +85,20 @@ def read(data: PyTree, name: str, before: Source | None = None) -> Source:
     if arrays[0].shape[0] == 0:
         raise ValueError(f"{name} is empty: it has no rows.")
     _refuse_reordered_rows(leaves, names)
-    return Source(name, structure, arrays, tuple(map(columns.column_names, leaves)))
+    return Source(name, structure, arrays, tuple(map(columns.column_names, leaves)), matrices)
+
+
+def flatten(data: PyTree) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(data, lambda node: _is_nested_list(node) or sparse.is_sparse(node))
 
 
 def _is_plainly_like(data: PyTree, other: Source) -> bool:
     if type(data) is not tuple or any(other.columns) or other.structure != _flat(len(data)):
         return False
+    if other.matrices or not all(type(new) is np.ndarray and new.ndim for new in data):
+        return False
     return all(
-        type(new) is np.ndarray and new.shape == old.shape and new.dtype == old.dtype
+        new.shape == (len(data[0]) or None, *old.shape[1:]) and new.dtype == old.dtype
         for new, old in zip(data, other.arrays, strict=True)
     )
 
@@ -92,9 +123,10 @@ def _refuse_reordered_rows(leaves: list[Any], names: list[str]) -> None:
             )
 
 
-def conform(validation: Source, training: Source) -> Source:
+def conform(validation: Source, training: Source, *, row_shapes: bool = True) -> Source:
     """Check that `validation` is shaped like `training`, and match its columns by name."""
-    if validation.structure != training.structure:
+    is_sparse_alike = validation.matrices.keys() == training.matrices.keys()
+    if validation.structure != training.structure or not is_sparse_alike:
         raise ValueError(
             f"{validation.name} must be shaped like {training.name}, "
             f"{_outline(training)}, but it is {_outline(validation)}."
@@ -110,11 +142,11 @@ def conform(validation: Source, training: Source) -> Source:
                     f"{[c for c in given if c not in wanted]}."
                 )
             arrays[leaf] = arrays[leaf][:, [given.index(column) for column in wanted]]
-        if arrays[leaf].shape[1:] != training.arrays[leaf].shape[1:]:
+        if row_shapes and validation.shape(leaf)[1:] != training.shape(leaf)[1:]:
             raise ValueError(
                 f"The rows of {validation.label(leaf).name} must be shaped like those of "
-                f"{training.label(leaf).name}, but the arrays have shapes {arrays[leaf].shape} "
-                f"and {training.arrays[leaf].shape}."
+                f"{training.label(leaf).name}, but the arrays have shapes "
+                f"{validation.shape(leaf)} and {training.shape(leaf)}."
             )
     names = tuple(
         given and (wanted or given)
@@ -138,16 +170,24 @@ def pieces(array: Any) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def refuse_non_finite(source: Source, spoiled: str) -> None:
+    for leaf, row, column, value in _non_finite(source):
+        raise ValueError(
+            f"{source.label(leaf).column(column)} holds {value} in row {row} (counting from 0), "
+            f"so the {spoiled} is not finite. Drop such rows or fill them in, as DataFrame.dropna "
+            "and fillna do. To mask them in the loss, apply jnp.nan_to_num before any arithmetic."
+        )
+
+
+def _non_finite(source: Source) -> Iterator[tuple[int, int, tuple[Any, ...], Any]]:
+    for leaf, matrix in source.matrices.items():
+        for entry in np.flatnonzero(~np.isfinite(matrix.data)):
+            row = int(np.searchsorted(matrix.indptr, entry, side="right")) - 1
+            yield leaf, row, (matrix.indices[entry],), matrix.data[entry]
     for leaf, array in enumerate(source.arrays):
         for first, piece in pieces(array):
             if (bad := ~np.isfinite(piece)).any():
-                row, *column = np.unravel_index(bad.argmax(), bad.shape)
-                raise ValueError(
-                    f"{source.label(leaf).column(tuple(column))} holds {piece[row, *column]} in "
-                    f"row {first + row} (counting from 0), so the {spoiled} is not finite. Drop "
-                    "such rows or fill them in, as DataFrame.dropna and fillna do. To mask them "
-                    "in the loss, apply jnp.nan_to_num before any arithmetic."
-                )
+                place, *column = np.unravel_index(bad.argmax(), bad.shape)
+                yield leaf, first + int(place), tuple(column), piece[place, *column]
 
 
 def _is_nested_list(node: Any) -> bool:
@@ -167,4 +207,6 @@ def _paths(structure: Any) -> list[str]:
 
 
 def _outline(source: Source) -> str:
-    return str(source.structure.unflatten([f"array{x.shape}" for x in source.arrays]))
+    leaves = range(source.structure.num_leaves)
+    kinds = (f"{'sparse' if i in source.matrices else 'array'}{source.shape(i)}" for i in leaves)
+    return str(source.structure.unflatten(kinds))

@@ -2,11 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from gdjax._core.state import NEVER, Stop
+from gdjax._data.feed import Feed
 from gdjax._host import explain
 from gdjax._host.checkpoint.checkpoint import Checkpoint
 from gdjax._host.conclude import conclude
@@ -14,6 +16,8 @@ from gdjax._host.job import Job
 from gdjax._host.progress import Progress
 from gdjax._host.resume import SavedWork, carry_on, saved_rates
 from gdjax._host.workers import Workers
+from gdjax._problem.grid import Grid
+from gdjax._problem.guards.integers import integer_checks, refuse_misread_batches
 from gdjax._problem.problem import Problem
 from gdjax._result.errors import Interrupted, SaveError
 from gdjax._result.outcome import Outcome
@@ -28,6 +32,8 @@ class Pauses(NamedTuple):
     shares: Iterable[float]  # rising
     action: Callable[[Sequence[Job], float], None] = lambda jobs, share: None
     prunes: bool = False
+    # For a lone run: called at each entry of its history, and at its end.
+    on_entry: Callable[[Job], None] | None = None
 
 
 class Finished(NamedTuple):
@@ -37,20 +43,21 @@ class Finished(NamedTuple):
 
 def solve(
     problems: Sequence[Problem],
+    grid: Grid,
     pauses: Pauses,
     choose_rates: RateSearch,
     earlier: SavedWork | None = None,
 ) -> Finished:
     """`earlier` is work to carry on from, for a lone run."""
     for problem in problems:
-        for check in problem.integer_checks():
+        for check in integer_checks(problem):
             check.refuse()
-    arguments = problems[0].arguments
+    arguments, feed = problems[0].arguments, problems[0].arguments.feed
     jobs: list[Job] = []
     progress = Progress(arguments.progress)
     checkpoint = None
     if arguments.checkpoint:
-        checkpoint = Checkpoint(arguments.checkpoint, arguments.devices, prunes=pauses.prunes)
+        checkpoint = Checkpoint(arguments.checkpoint, arguments.devices, grid, prunes=pauses.prunes)
 
     def start(number: int, *, search: bool) -> Job:
         problem = problems[number]
@@ -70,11 +77,12 @@ def solve(
         return job
 
     def run_to(share: float) -> None:
-        for job in jobs:
-            for _ in job.run_to(_step_at(share, job)):
-                progress.update(jobs)
-                if checkpoint:
-                    checkpoint.save_if_due(jobs)
+        for limit in _fed(jobs, feed, _step_at(share, jobs[0])) if feed else [int(NEVER)]:
+            for job in jobs:
+                for _ in _chunks(job, min(limit, _step_at(share, job)), pauses.on_entry):
+                    progress.update(jobs)
+                    if checkpoint:
+                        checkpoint.save_if_due(jobs)
 
     def train() -> None:
         for share in pauses.shares:
@@ -87,6 +95,10 @@ def solve(
             for job in jobs:
                 job.narrow()
         run_to(1.0)
+        if pauses.on_entry:
+            pauses.on_entry(jobs[0])
+        for job in jobs if feed and feed.is_dry else ():
+            job.retire(job.alive, Stop.RAN_DRY)
 
     with (
         checkpoint.locked() if checkpoint else contextlib.nullcontext(),
@@ -114,6 +126,32 @@ def solve(
             return _finish(jobs, checkpoint, error)
         finally:
             progress.close(jobs)
+            if feed and jobs:
+                feed.close(used=max(int(job.steps_done.max()) for job in jobs))
+
+
+def _chunks(job: Job, target: int, on_entry: Callable[[Job], None] | None) -> Iterator[None]:
+    if not on_entry:
+        yield from job.run_to(target)
+        return
+    calendar = job.problem.calendar
+    while job.step < target and len(job.alive):
+        entry_end = int(calendar.step_of(calendar.entries_done(job.step) + 1))
+        yield from job.run_to(min(target, entry_end))
+        if job.step == entry_end:
+            on_entry(job)
+
+
+def _fed(jobs: Sequence[Job], feed: Feed, target: int) -> Iterator[int]:
+    """The steps to which the jobs go in turn, so that all take a batch before it is dropped."""
+    while alive := [job for job in jobs if job.step < target and len(job.alive)]:
+        if not (stack := feed.read_to(min(job.step for job in alive))):
+            return
+        for job in alive:
+            refuse_misread_batches(job.problem, feed, stack)
+            job.runner.refuse_bad_rate_before(stack.end)
+        yield stack.end
+        explain.refuse_bad_batch(jobs, feed)
 
 
 def _finish(

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from gdjax._core import score
-from gdjax._core.state import Stop
+from gdjax._core.state import Iterate, Stop
+from gdjax._data.feed import Feed
 from gdjax._data.source import Source, refuse_non_finite
 from gdjax._host.job import Job
 from gdjax._host.tiles import take
@@ -55,6 +56,20 @@ def refuse_bad_gradient(job: Job) -> None:
         )
 
 
+def refuse_bad_batch(jobs: Sequence[Job], feed: Feed) -> None:
+    """Raise if a batch of the iterable is what stopped the last runs. They can then be resumed."""
+    if any(len(job.alive) for job in jobs):
+        return
+    step = max(job.steps_done[job.stops == Stop.NOT_FINITE].max(initial=-1) for job in jobs)
+    if source := feed.kept_batch(step):
+        try:
+            refuse_non_finite(source, "loss")
+        except ValueError:
+            for job in jobs:
+                job.release(Stop.NOT_FINITE, step)
+            raise
+
+
 def _blame_data(
     sources: Sequence[Source], index: np.ndarray, failed: np.ndarray, what: str
 ) -> None:
@@ -71,9 +86,8 @@ def _blame_params(job: Job) -> None:
 
 def _bad_gradient_leaf(job: Job, run: int) -> str | None:
     problem = job.problem
-    params, settings = take((problem.starts, problem.settings), run)
-    gradient = score.training_gradient(
-        problem.task, problem.task.projected(params), settings
-    ).gradient
+    start, settings = take((problem.starts, problem.settings), run)
+    iterate = Iterate(problem.task.projected(start.params), start.state, np.int32(0))
+    gradient = score.training_gradient(problem.task, iterate, settings).gradient
     leaves = zip(problem.layout.names, gradient, strict=True)
     return next((name for name, leaf in leaves if not np.isfinite(leaf).all()), None)

@@ -12,7 +12,9 @@ import numpy as np
 
 from gdjax._core import fit
 from gdjax._core.rewind import rewind
+from gdjax._core.runner import where
 from gdjax._core.state import NEVER, Records, Run, Stop
+from gdjax._core.task import entries_in
 from gdjax._host import sizing
 from gdjax._host.runner import HostRunner
 from gdjax._host.tiles import join, put, take, to_host
@@ -52,7 +54,7 @@ class Job:
         self._fetched_step = 0
         kept = self._fetched.scored_params if problem.arguments.trajectory else []
         self._records = Records(
-            _timeline(first, problem.epochs + 1), _timeline(kept, problem.steps + 1)
+            _timeline(first, problem.entries + 1), _timeline(kept, problem.steps + 1)
         )
 
     @property
@@ -77,9 +79,9 @@ class Job:
     def records(self) -> Records:
         """As far as any run has come."""
         steps, (history, trajectory) = int(self.steps_done.max()), self._records
-        epochs = self.problem.task.batching.epochs_in(steps)
+        entries = entries_in(self.problem.calendar, steps)
         return Records(
-            take(history, np.s_[:, : epochs + 1]), take(trajectory, np.s_[:, : steps + 1])
+            take(history, np.s_[:, : entries + 1]), take(trajectory, np.s_[:, : steps + 1])
         )
 
     @functools.cached_property
@@ -92,14 +94,16 @@ class Job:
         return HostRunner(problem, self._workers, width, self.errors)
 
     def latest_scores(self) -> np.ndarray:
-        epochs = self.steps_done // self.problem.task.batching.steps_per_epoch
-        return self._records.history.deciding[self.problem.settings.number, epochs]
+        entries = self.problem.calendar.entries_done(self.steps_done)
+        return self._records.history.deciding[self.problem.settings.number, entries]
 
     def run_to(self, target: int) -> Iterator[None]:
         """Advance the runs that are alive, pausing after each chunk."""
         self._repack()
         while self.step < target and (alive := [tile for tile in self._tiles if tile.is_alive]):
+            self.runner.step_tiling.prepare(self.step)
             start, stop = self.step, min(target, self.runner.step_tiling.chunk_end(self.step))
+            self._make_room(entries_in(self.problem.calendar, stop))
             began = time.perf_counter()
             advanced = iter(self._workers.map(functools.partial(self._advance, start, stop), alive))
             parts = [next(advanced) if tile.is_alive else [tile] for tile in self._tiles]
@@ -117,6 +121,12 @@ class Job:
             chosen = np.isin(self.problem.settings.number, numbers)
             self._fetched, self._tiles = fit.stop_where(np, chosen, self.runs, reason), []
 
+    def release(self, reason: Stop, step: int) -> None:
+        """Let the runs that stopped at this step for this reason count as not ended."""
+        runs = self.runs
+        self._fetched = where(np, runs.step == step, fit.released(runs, reason), runs)
+        self._tiles, self.step = [], int(runs.step.max())
+
     def narrow(self) -> None:
         """Use narrower tiles if few runs are left. It changes rounding, so it must not be timed."""
         task, alive, present = self.problem.task, len(self.alive), self.runner.step_tiling.width
@@ -128,12 +138,20 @@ class Job:
             self.runner.narrow_to(width)
 
     def restore(self, runs: Run, records: Records, width: int, errors: dict[int, str]) -> None:
+        self._make_room(records.history.loss.shape[1] - 1)
         for timeline, past in zip(*map(jax.tree.leaves, (self._records, records)), strict=True):
             timeline[:, : past.shape[1]] = past
         self.errors.update(errors)
         if width < self.runner.step_tiling.width:
             self.runner.narrow_to(width)
         self._fetched, self._tiles, self.step = runs, [], int(runs.step.max())
+
+    def _make_room(self, entries: int) -> None:
+        """With an iterable, the length of the history is not known ahead."""
+        history = self._records.history
+        if entries >= history.loss.shape[1]:
+            longer = jax.tree.map(lambda x: np.pad(x, [(0, 0), (0, entries + 1)]), history)
+            self._records = self._records._replace(history=longer)
 
     def _read(self, field: Callable[[Run], PyTree]) -> PyTree:
         """`field` of all runs. Nothing else leaves the devices."""
@@ -193,9 +211,9 @@ class Job:
         return _Tile(tile.numbers, now, tile.now)
 
     def _record(self, start: int, stop: int, numbers: np.ndarray, chunk: Records) -> None:
-        per_epoch = self.problem.task.batching.steps_per_epoch
+        done = self.problem.calendar.entries_done
         for timelines, entries, first, last in (
-            (self._records.history, chunk.history, start // per_epoch, stop // per_epoch),
+            (self._records.history, chunk.history, done(start), done(stop)),
             (self._records.trajectory, chunk.trajectory, start, stop),
         ):
             for timeline, new in zip(*map(jax.tree.leaves, (timelines, entries)), strict=True):

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Hashable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -12,13 +12,14 @@ from jax.sharding import PartitionSpec
 
 from gdjax._cache import Cache
 from gdjax._core import lockstep, loop, score, step
-from gdjax._core.state import Records, Run, Scores
+from gdjax._core.state import Iterate, Records, Run, Scores, Start
 from gdjax._core.task import Settings, Task
 from gdjax._devices import DEVICES_AXIS
 from gdjax._host import sizing
 from gdjax._host.sizing import TileShape
 from gdjax._problem.schedules import BadRate, first_bad_rate
 from gdjax._tracing import jax_settings
+from gdjax._tracing.traced import shape_of
 from gdjax._types import Array, Function, Leaves, PyTree
 
 
@@ -26,9 +27,10 @@ from gdjax._types import Array, Function, Leaves, PyTree
 class Programs:
     """Each takes the task's arrays, then what each run has, then what the runs share."""
 
-    begin: Function  # (params, settings), budget -> run, scores, bad rate
-    advance: Function  # (run,), until -> run, records
-    score: Function  # (params, settings, start if needed), part -> scores
+    advance: Function  # (run,), (until, window) -> run, records
+    # These two are None where only steps are wanted.
+    begin: Any  # (start, settings), budget -> run, scores, bad rate
+    score: Any  # (iterate, settings, start if needed), part -> scores
     chunk_steps: int = 1  # how many steps took a comfortable time when last run
     sound_schedule: Hashable = None  # the budget and the inputs of the last that passed its check
 
@@ -36,45 +38,57 @@ class Programs:
 _programs: Cache[Programs] = Cache(64)
 
 
-def programs_for(task: Task, shape: TileShape, settings: Settings) -> Programs:
-    key = task.key, shape, jax.tree.structure(settings), jax_settings.present()
-    return _programs.get(key, lambda: _compile(task, shape, settings))
+def programs_for(
+    task: Task, shape: TileShape, each: tuple[Start, Settings], window: Any, *, steps_only: bool
+) -> Programs:
+    """Of `each` run's inputs, and of an iterable's `window`, only the shapes count."""
+    window = jax.tree.map(shape_of, window)
+    inputs = jax.tree.structure(each), tuple(jax.tree.leaves(window))
+    key = task.key, shape, inputs, steps_only, jax_settings.present()
+    return _programs.get(key, lambda: _compile(task, shape, each, window, steps_only))
 
 
-def _compile(task: Task, shape: TileShape, settings: Settings) -> Programs:
+def _compile(
+    task: Task, shape: TileShape, each: tuple[Start, Settings], window: Any, steps_only: bool
+) -> Programs:
     def begin(
-        task: Task, params: Leaves, settings: Settings, budget: Array
+        task: Task, start: Start, settings: Settings, budget: Array
     ) -> tuple[Run, Scores, BadRate | None]:
         rate = task.optimizer.lowest_rate
         bad_rate = first_bad_rate(rate, settings.optimizer, budget) if rate else None
-        return *step.begin(task, params, settings), bad_rate
+        return *step.begin(task, start, settings), bad_rate
 
-    def advance(task: Task, run: Run, until: Array) -> tuple[Run, Records]:
+    def advance(task: Task, run: Run, shared: tuple[Array, Any]) -> tuple[Run, Records]:
         if shape.shares_seed:  # Then one row order serves the whole tile.
             seed = lockstep.highest(run.settings.seed)
             run = run._replace(settings=run.settings._replace(seed=seed))
-        return loop.advance(task, shape.loop, run, until)
+        return loop.advance(task, shape.loop, run, *shared)
 
-    def tiled(array: Any, dimensions: tuple[int, ...]) -> jax.ShapeDtypeStruct:
-        lanes = shape.width * sizing.tiles_at_once(task)
-        return jax.ShapeDtypeStruct((lanes, *dimensions), array.dtype)
+    def tiled(stacked: Any) -> jax.ShapeDtypeStruct:
+        return shape_of(stacked, (shape.width * sizing.tiles_at_once(task), *stacked.shape[1:]))
 
-    params = [tiled(leaf, leaf.shape) for leaf in task.optimizer.param_shapes]
-    settings = jax.tree.map(lambda column: tiled(column, ()), settings)
-    integer, start = jax.ShapeDtypeStruct((), np.int32), params if task.skips_bad_batches else []
+    start, settings = jax.tree.map(tiled, each)
+    integer = jax.ShapeDtypeStruct((), np.int32)
 
     # Compiling releases the GIL, so it overlaps with lowering the next program.
     with ThreadPoolExecutor(2) as pool, task.placement.precision():
 
-        def submit(function: Function, each: PyTree, shared: PyTree, in_turns: bool = False) -> Any:
-            lowered = _lower(function, task, shape.width, in_turns, each, shared)
-            return lowered, pool.submit(_build, lowered, task, shape.width)
+        def lower(function: Function, each: PyTree, shared: PyTree, in_turns: bool = False) -> Any:
+            return _lower(function, task, shape.width, in_turns, each, shared)
 
-        lowered, beginning = submit(begin, (params, settings), integer)
-        run = jax.tree.map(lambda x: tiled(x, x.shape[1:]), lowered.out_info[0])
-        _, advancing = submit(advance, (run,), integer, in_turns=shape.in_turns)
-        _, scoring = submit(score.assess, (params, settings, start), score.Part(integer, integer))
-        return Programs(beginning.result(), advancing.result(), scoring.result())
+        def build(lowered: Any) -> Future[Function]:
+            return pool.submit(_build, lowered, task, shape.width)
+
+        lowered = lower(begin, (start, settings), integer)
+        beginning = None if steps_only else build(lowered)
+        run = jax.tree.map(tiled, lowered.out_info[0])
+        advancing = build(lower(advance, (run,), (integer, window), shape.in_turns))
+        if not beginning:
+            return Programs(advancing.result(), None, None)
+        scored = Iterate(start.params, start.state, run.step), settings
+        needed = start if task.skips_bad_batches else None
+        scoring = build(lower(score.assess, (*scored, needed), score.Part(integer, integer)))
+        return Programs(advancing.result(), beginning.result(), scoring.result())
 
 
 def _lower(

@@ -31,7 +31,7 @@ class Progress:
         if self._following is not jobs[0]:
             if self._bar is not None:
                 self._bar.close()
-            total = sum(job.problem.steps for job in jobs)
+            total = None if jobs[0].problem.is_open_ended else sum(x.problem.steps for x in jobs)
             self._bar, self._following = _open_bar(title, done, total, _describe(jobs)), jobs[0]
         self._bar.set_postfix_str(_describe(jobs), refresh=False)
         self._bar.update(done - self._bar.n)
@@ -44,12 +44,13 @@ class Progress:
             self._bar.close()
 
 
-def _open_bar(title: str, done: int, total: int, description: str) -> Any:
+def _open_bar(title: str, done: int, total: int | None, description: str) -> Any:
     from tqdm import tqdm  # Most calls end before they need it.
 
     class Bar(tqdm):
         monitor_interval = 0  # Its monitor thread would outlive the call.
 
+    extent = "{n_fmt} steps" if total is None else "{l_bar}{bar}| {remaining} left"
     return Bar(
         desc=title,
         leave=not title,
@@ -57,7 +58,7 @@ def _open_bar(title: str, done: int, total: int, description: str) -> Any:
         initial=done,
         postfix=description,
         # tqdm's own layout would push the loss off an 80-column terminal.
-        bar_format="{l_bar}{bar}| {remaining} left, {rate_noinv_fmt}{postfix}",
+        bar_format=f"{extent}, {{rate_noinv_fmt}}{{postfix}}",
         unit=" steps",
         unit_scale=True,
         mininterval=0,

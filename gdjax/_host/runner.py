@@ -7,15 +7,17 @@ import jax
 import numpy as np
 
 from gdjax._core.score import Part
-from gdjax._core.state import Run, Scores
+from gdjax._core.state import Iterate, LossAndLogs, Run, Scores
 from gdjax._core.task import Settings
 from gdjax._host import sizing
 from gdjax._host.tiles import Tiling, join, put, take, to_host
 from gdjax._host.workers import Workers
+from gdjax._problem.arguments import MAX_STEPS
 from gdjax._problem.problem import Problem
+from gdjax._problem.schedules import refuse_bad_rate
 from gdjax._tracing.fingerprint import digest
 from gdjax._tracing.raised import RunError
-from gdjax._types import Leaves, PyTree
+from gdjax._types import PyTree
 
 
 class HostRunner:
@@ -26,21 +28,48 @@ class HostRunner:
     def __init__(
         self, problem: Problem, workers: Workers, width: int, errors: dict[int, str]
     ) -> None:
-        self.task, self.budget = problem.task, problem.steps
+        self.task, self.calendar = problem.task, problem.calendar
         self._problem, self._workers, self._errors = problem, workers, errors
         # Steps move to narrower tiles as runs stop. Scores, which all runs need, do not.
         self.step_tiling = self._score_tiling = Tiling(problem, width, errors)
+        self._bad_rate: Any = None
         self._parts = sizing.score_parts(problem.task, width)
 
+    @property
+    def budget(self) -> int:
+        feed = self._problem.arguments.feed
+        return feed.budget if feed else self._problem.steps
+
     def narrow_to(self, width: int) -> None:
-        self.step_tiling = Tiling(self._problem, width, self._errors)
+        self.step_tiling = Tiling(self._problem, width, self._errors, steps_only=True)
 
     def begin(self, settings: Settings) -> tuple[Run, Scores]:
+        """Refuses a schedule that goes wrong within the budget, if that is known."""
+        problem, programs = self._problem, self._score_tiling.programs
         # Checking each step's rate can take a third as long as the steps, so it is not repeated.
-        tiling, schedule = self._score_tiling, _schedule_inputs(self._problem)
-        budget = 0 if schedule == tiling.programs.sound_schedule else self.budget
-        begun = self._workers.map(lambda tile: tiling.begin(tile, budget), _cut(tiling, settings))
-        tiling.programs.sound_schedule = schedule
+        if (
+            problem.is_open_ended
+            or (schedule := _schedule_inputs(problem)) == programs.sound_schedule
+        ):
+            return self._begin(settings, 0)[:2]
+        steps = min(problem.scheduled_steps + problem.steps, MAX_STEPS)
+        run, scores, bad_rate = self._begin(settings, steps)
+        if bad_rate:
+            refuse_bad_rate(bad_rate, steps)
+        programs.sound_schedule = schedule
+        return run, scores
+
+    def refuse_bad_rate_before(self, step: int) -> None:
+        """For a budget that shows only as an iterable is read."""
+        if self._problem.is_open_ended and self.task.optimizer.lowest_rate:
+            step += self._problem.scheduled_steps
+            if not self._bad_rate or step > self._bad_rate.step.min():
+                *_, self._bad_rate = self._begin(self._problem.settings, min(2 * step, MAX_STEPS))
+                refuse_bad_rate(self._bad_rate, step)
+
+    def _begin(self, settings: Settings, steps: int) -> tuple[Run, Scores, Any]:
+        tiling = self._score_tiling
+        begun = self._workers.map(lambda tile: tiling.begin(tile, steps), _cut(tiling, settings))
         return join(begun, len(settings.number))
 
     def run_to_stop_step(self, run: Run) -> Run:
@@ -48,23 +77,25 @@ class HostRunner:
             self._workers.map(self._advance_tile, _cut(self.step_tiling, run)), len(run.step)
         )
 
-    def score(self, settings: Settings, params: Leaves, *, training: bool = True) -> Scores:
+    def score(self, settings: Settings, iterate: Iterate, *, training: bool = True) -> Scores:
         """Without `training`, ignore the training loss that comes back."""
         parts = self._parts if training else [Part(np.int32(0), np.int32(0))]
         calls: list[Any] = [
-            (*tile, part) for tile in _cut(self._score_tiling, (settings, params)) for part in parts
+            (*tile, part)
+            for tile in _cut(self._score_tiling, (settings, iterate))
+            for part in parts
         ]
         done = self._workers.map(lambda call: self._score_tiling.score(*call), calls)
         tiles = (done[first : first + len(parts)] for first in range(0, len(done), len(parts)))
         return join(list(map(_add_up, tiles)), len(settings.number))
 
-    def first_loss(self, run: Run) -> np.ndarray:
+    def first_loss(self, run: Run) -> LossAndLogs:
         if run.evaluation_params or not self._problem.starts_alike:
-            return self.score(run.settings, run.scored_params).loss
-        loss = self.score(*take((run.settings, run.params), slice(1))).loss
+            return self.score(run.settings, run.scored).training
+        value = self.score(*take((run.settings, run.scored), slice(1))).training
         if 0 in self._errors:
             self._errors.update(dict.fromkeys(range(len(run.step)), self._errors[0]))
-        return loss
+        return value
 
     def when[Tree](
         self, mask: np.ndarray, function: Callable[..., Tree], default: Tree, *each: PyTree
@@ -112,4 +143,5 @@ def _add_up(parts: list[Scores]) -> Scores:
 
 def _schedule_inputs(problem: Problem) -> Hashable:
     rate = problem.task.optimizer.lowest_rate
-    return rate and (problem.steps, digest([*rate.captured, *problem.settings.optimizer.values()]))
+    steps = problem.scheduled_steps + problem.steps
+    return rate and (steps, digest([*rate.captured, *problem.settings.optimizer.values()]))

@@ -107,7 +107,7 @@ def _widest_in_memory(task: Task) -> float:
     """On an accelerator. A gradient keeps the forward pass's arrays, and makes as many again."""
     own_rows = _batch_elements(task) * _block(task, 1, own_rows=True)
     elements = 3 * max(function.elements for function in task.functions) + own_rows
-    run_bytes = elements * task.score_dtype.itemsize + 2 * task.optimizer.bytes_per_run
+    run_bytes = elements * task.score_dtype.itemsize + 2 * task.bytes_per_run
     return max(1, task.placement.memory / 4 / run_bytes)
 
 
@@ -116,10 +116,10 @@ def tile_shape(problem: Problem, width: int) -> TileShape:
     in_turns = width > 1 and _takes_turns(task, width)
     shares_seed = task.draws_from_seed and width > 1 and bool((seeds == seeds[0]).all())
     own_rows = (task.batching.shuffle and not shares_seed) or not _shared_elements(task)
-    epochs = max(16, min(2**15, _HISTORY_ELEMENTS // width))
+    entries = max(16, min(2**15, _HISTORY_ELEMENTS // width))
     steps = max(1, min(2**12, _TRAJECTORY_ELEMENTS // (width * weights(task))))
     block = _block(task, 1 if in_turns else width, own_rows)
-    loop = _loop_shape(task, block, epochs, steps * problem.arguments.trajectory)
+    loop = _loop_shape(task, block, entries, steps * problem.arguments.trajectory)
     return TileShape(width, in_turns, shares_seed, loop)
 
 
@@ -127,13 +127,13 @@ def whole_loop_shape(problem: Problem) -> LoopShape:
     """For one run that takes all its steps in one call."""
     block = _block(problem.task, 1, own_rows=True)
     steps = max(1, problem.steps) * problem.arguments.trajectory
-    return _loop_shape(problem.task, block, problem.epochs, steps)
+    return _loop_shape(problem.task, block, problem.entries, steps)
 
 
-def _loop_shape(task: Task, block: int, epochs: int, steps: int) -> LoopShape:
+def _loop_shape(task: Task, block: int, entries: int, steps: int) -> LoopShape:
     # A step that is discarded must not reach the user's Python.
     fixed_trips = block > 1 and not (task.placement.on_cpu or task.calls_python)
-    return LoopShape(block, epochs, steps, fixed_trips)
+    return LoopShape(block, entries, steps, fixed_trips)
 
 
 def _takes_turns(task: Task, width: int) -> bool:
@@ -146,20 +146,21 @@ def _takes_turns(task: Task, width: int) -> bool:
 
 def _block(task: Task, runs: int, own_rows: bool) -> int:
     """How many steps make a block, for runs that step together."""
-    data, (rows, size, _) = task.data, task.batching
+    data, (rows, size, _, record_every, is_fed) = task.data, task.batching
     batch = max(1, _batch_elements(task)) * (runs if own_rows else 1)
     if data and size and data.stream_elements:
-        fitting = data.stream_elements // batch
+        fitting, record_every = data.stream_elements // batch, 0
     elif not (task.placement.on_cpu or task.calls_python):
         work = batch + runs * step_elements(task)
         fitting = min(_ACCELERATOR_BLOCK_STEPS, _ACCELERATOR_BLOCK_ELEMENTS // work)
-    elif not (data and size):
+    elif is_fed or not (data and size):
         return 1
     elif runs == 1 and step_elements(task) < batch and rows * batch // size > _LARGE_DATA_ELEMENTS:
         fitting = _LARGE_BLOCK_ELEMENTS // batch
     else:
         fitting = min(_BLOCK_ELEMENTS // batch, _BLOCK_ROWS // size)
-    if not size:
+    fitting = min(fitting, record_every or fitting)  # An entry of the history ends a block.
+    if is_fed or not size:
         return max(1, fitting)
     # Blocks of even length, so that the last of an epoch gathers few rows in vain.
     return math.ceil(rows // size / math.ceil(rows // size / max(1, fitting)))

@@ -13,9 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gdjax._data.feed import Feed
 from gdjax._devices import Placement
 from gdjax._tracing.traced import has_tracer
 from gdjax._types import Function, LearningRate, OptimizerLike, PyTree
+
+MAX_STEPS = 2**31 - 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +28,9 @@ class Arguments:
     loss: Function
     params: PyTree
     data: PyTree
+    state: PyTree
     optimizer: OptimizerLike
+    optimizer_state: PyTree
     learning_rate: LearningRate | None
     steps: int | None
     epochs: int | None
@@ -36,27 +41,37 @@ class Arguments:
     validation_data: PyTree
     validation_loss: Function | None
     metrics: Mapping[str, Function]
+    record_every: int | None
     patience: int | None
+    min_delta: float
     trajectory: bool
     project: Function | None
     progress: bool | None
     checkpoint: Path | None
     devices: Placement
+    feed: Feed | None = None  # for an iterable of batches, whose first is then `data`
 
 
 def check_arguments(arguments: Mapping[str, Any]) -> Arguments:
     """Check what a grid cannot vary; `grid.py` checks the rest, wherever it was given."""
-    given = {field.name: arguments[field.name] for field in dataclasses.fields(Arguments)}
+    given: dict[str, Any] = {
+        field.name: arguments.get(field.name) for field in dataclasses.fields(Arguments)
+    }
     if (given["steps"] is None) == (given["epochs"] is None):
         raise ValueError(
             "Give exactly one of steps and epochs, such as epochs=100, but got "
             f"steps={given['steps']} and epochs={given['epochs']}."
         )
-    for name, least in (("steps", 0), ("epochs", 0), ("patience", 1)):
+    for name, least in (("steps", 0), ("epochs", 0), ("patience", 1), ("record_every", 1)):
         if given[name] is not None:
             given[name] = whole_number(name, given[name], least)
     if given["gtol"] is not None:
         given["gtol"] = non_negative("gtol", given["gtol"])
+    given["min_delta"] = non_negative("min_delta", given["min_delta"])
+    if given["patience"] is None and (has_tracer(given["min_delta"]) or given["min_delta"]):
+        raise ValueError("min_delta is the gain that resets patience, so it needs patience too.")
+    if given["record_every"]:
+        given["record_every"] = min(given["record_every"], MAX_STEPS)
     for name in ("shuffle", "trajectory"):
         given[name] = flag(name, given[name])
     if given["progress"] is not None:

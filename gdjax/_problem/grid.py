@@ -11,9 +11,10 @@ import numpy as np
 import optax
 
 from gdjax._problem.arguments import Arguments, is_traced_scalar, non_negative, scalar, whole_number
-from gdjax._problem.objective import parameters_of
+from gdjax._problem.layout import identity
 from gdjax._problem.optax_calls import is_ready
-from gdjax._problem.params import identity, in_native_order
+from gdjax._problem.params import in_native_order
+from gdjax._problem.signature import parameters_of
 
 MAX_RUNS = 1_000_000
 

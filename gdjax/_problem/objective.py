@@ -1,73 +1,73 @@
 """Gives a user's loss or metric, whatever its signature, the one that the core calls."""
 
-import annotationlib
 import dataclasses
 import functools
 import inspect
 import textwrap
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from gdjax._core.task import Context
+from gdjax._core.state import Start
+from gdjax._core.task import ByShape, Context, Output
 from gdjax._data.data import Data
+from gdjax._data.sparse import resized
+from gdjax._problem import returned, signature
 from gdjax._problem.guards.broadcast import refuse_accidental_broadcast
-from gdjax._problem.params import Layout
-from gdjax._tracing.traced import Traced, float_shape, trace
-from gdjax._types import Function, Leaves
+from gdjax._problem.layout import Layout, Role
+from gdjax._tracing import keys
+from gdjax._tracing.traced import Traced, batch_key, float_shape, rows_in, trace
+from gdjax._types import Function, Leaves, PyTree
 
 
-def _signature(function: Function) -> inspect.Signature:
-    # An annotation may name a type that is imported only for a type checker.
-    return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+@dataclasses.dataclass
+class Findings:
+    """What tracing a function has shown so far."""
 
-
-def parameters_of(function: Function) -> Mapping[str, inspect.Parameter]:
-    try:
-        return _signature(function).parameters
-    except ValueError:  # Some built-in functions have no signature.
-        return {}
-
-
-def _fixed_by_partial(function: Function) -> set[str]:
-    function = inspect.unwrap(function, stop=lambda inner: isinstance(inner, functools.partial))
-    if not isinstance(function, functools.partial):
-        return set()
-    return function.keywords.keys() | _fixed_by_partial(function.func)
+    logs: list[str] = dataclasses.field(default_factory=list)  # their names
+    changed: set[int] = dataclasses.field(default_factory=set)  # leaves of `params`, in place
+    next_state: Leaves = dataclasses.field(default_factory=list)  # its shapes, after a step
+    traces: dict[Hashable, Traced] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """A function of the parameters and a batch that returns one number."""
+    """A function of `(params, batch, context)` that returns an `Output`."""
 
     name: str
     function: Function
     layout: Layout
+    shapes: Start  # of one run
     data: Data | None
     fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # keywords, compiled in
     varying: tuple[str, ...] = ()  # keywords that each run sets to a float
     ignored: frozenset[str] = frozenset()  # those of them that the function is not given
+    is_trained_on: bool = False  # whether steps call it, and not only scores
+    findings: Findings = dataclasses.field(default_factory=Findings)
 
     @functools.cached_property
     def open_parameters(self) -> dict[str, inspect.Parameter]:
-        """Those that the parameters and the data, which arrive by position, do not fill."""
-        parameters = parameters_of(self.function)
-        positional = 1 + (len(self.data.arguments(self.data.row_shapes)) if self.data else 0)
-        by_position = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        return {name: p for name, p in parameters.items() if name not in by_position[:positional]}
+        return signature.open_parameters(self.function, self._data_arguments)
+
+    @functools.cached_property
+    def filled(self) -> set[str]:
+        """The parameters that get their values from gdjax, by name."""
+        absent = {"state": self.layout.state is None, "mask": self.data is None}
+        names = signature.filled_by_name(self.function, self._data_arguments)
+        return {name for name in names if not absent.get(name)} - {*self.fixed, *self.varying}
 
     @property
-    def key_parameter(self) -> inspect.Parameter | None:
-        return self.open_parameters.get("key")
+    def _data_arguments(self) -> int:
+        return len(self.data.arguments(self.data.row_shapes)) if self.data else 0
 
     def scorer(
         self, name: str, function: Function, data: Data | None, swept: Collection[str]
     ) -> Objective:
         """A score for this loss's runs. `swept` are the keywords of the loss that a grid sets."""
-        scorer = Objective(name, function, self.layout, data)
-        unfixed = set(swept) - _fixed_by_partial(function)
+        scorer = Objective(name, function, self.layout, self.shapes, data)
+        unfixed = set(swept) - signature.fixed_by_partial(function)
         shared = scorer.open_parameters.keys() & unfixed
         # One that takes **keywords may hand them to a function that has a default.
         forwards = any(p.kind is p.VAR_KEYWORD for p in scorer.open_parameters.values())
@@ -91,36 +91,112 @@ class Objective:
         ignored = frozenset(self.varying) - shared
         return dataclasses.replace(scorer, fixed=fixed, varying=self.varying, ignored=ignored)
 
-    def __call__(self, params: Leaves, batch: Leaves, context: Context) -> jax.Array:
-        """Without a key it scores: an optional key is left out, and a required one is fixed."""
-        tree = self.layout.rebuild(self.layout.as_given(params))
+    def __call__(
+        self, params: Leaves, batch: Leaves, context: Context, *, training: bool = False
+    ) -> Output:
+        layout = self.layout
+        tree = layout.rebuild(layout.as_given(params), context.state or None)
         arguments = tree, *(self.data.arguments(batch) if self.data else ())
-        given = {**self.fixed, **context.keywords}
-        keywords = {name: value for name, value in given.items() if name not in self.ignored}
-        key, wanted = context.key, self.key_parameter
-        if wanted and (key is not None or wanted.default is wanted.empty):
-            keywords["key"] = jax.random.key(0) if key is None else key
+        keywords, before = self._keywords(batch, context, training), layout.leaves_now(tree)
         try:
-            value = self.function(*arguments, **keywords)
+            result = self.function(*arguments, **keywords)
         except (TypeError, ValueError, IndexError) as error:
             self._refuse_signature(arguments, keywords)
             error.add_note(self._describe_call(params, batch))
             raise
-        return self._one_number(value)
 
-    def trace(self, params: Leaves, rows: int, *, training: bool = False) -> Traced:
-        """For batches of `rows` rows, or 0 without data: `traced(params, batch, context)`."""
-        keywords = {name: float_shape() for name in self.varying}
-        # A fresh function, or JAX would remember the shape under another generator.
-        key = jax.eval_shape(lambda: jax.random.key(0)) if training and self.key_parameter else None
+        if self.is_trained_on:
+            parts = returned.for_loss(result, has_state=layout.state is not None)
+        else:
+            # A new copy, since an Equinox state cannot be read once it has been updated.
+            given = layout.rebuild_state(context.state) if "state" in self.filled else None
+            parts = returned.for_score(result, given)
+        value = returned.one_number(self.name, parts.value, has_data=self.data is not None)
+        state = self._next_state(tree, before, parts.state) if training else context.state
+        logs, names = returned.logs(self.name, parts), self.findings.logs
+        names += [name for name in logs if name not in names]
+        # A log may exist only in steps, or only in scores.
+        return Output(value, state, [jnp.asarray(logs.get(x, jnp.nan), value.dtype) for x in names])
 
-        def trace_for(rows: int) -> Traced:
-            batch = self.data.batch_shapes(rows) if self.data else []
-            return trace(self.name, self, params, batch, Context(keywords, key))
+    def trace_for(self, sizes: Collection[int], *, training: bool = False) -> ByShape:
+        """For batches of these row counts, or [0] without data."""
+        batches = (
+            [x for rows in sizes for x in self.data.shapes_for_loss(rows)] if self.data else [[]]
+        )
+        return {batch_key(batch): self.trace(batch, training=training) for batch in batches}
 
-        traced = trace_for(rows)
-        refuse_accidental_broadcast(self.name, traced, rows, trace_for)
+    def trace(self, batch: Leaves, *, training: bool = False) -> Traced:
+        """For batches of these shapes."""
+        # Unless the loss can tell a score from a step, one trace serves for both.
+        training |= self.is_trained_on and not self.filled & {"key", "training"}
+        findings, shape = self.findings, batch_key(batch)
+        if traced := findings.traces.get((shape, training, len(findings.logs))):
+            return traced
+        context = Context(
+            keywords={name: float_shape() for name in self.varying},
+            state=self.shapes.state,
+            step=jax.ShapeDtypeStruct((), jnp.int32) if "step" in self.filled else None,
+        )
+        if training and "key" in self.filled:
+            # A fresh function, or JAX would remember the shape under another generator.
+            context = context._replace(key=jax.eval_shape(lambda: jax.random.key(0)))
+
+        def trace_with(rows: int) -> Traced:
+            call = functools.partial(self, training=training)
+            return trace(self.name, call, self.shapes.params, resized(batch, rows), context)
+
+        traced = trace_with(rows_in(batch))
+        refuse_accidental_broadcast(self.name, traced, rows_in(batch), trace_with)
+        findings.traces[shape, training, len(findings.logs)] = traced
         return traced
+
+    def _keywords(self, batch: Leaves, context: Context, training: bool) -> dict[str, Any]:
+        given = {**self.fixed, **context.keywords}
+        keywords = {name: value for name, value in given.items() if name not in self.ignored}
+        if "training" in self.filled:
+            keywords["training"] = training
+        if "state" in self.filled:
+            keywords["state"] = self.layout.rebuild_state(context.state)
+        if "step" in self.filled:
+            keywords["step"] = context.step
+        if "mask" in self.filled and self.data:
+            keywords["mask"] = self.data.mask(batch)
+        # In a score, an optional key is left out, and a required one is fixed.
+        if "key" in self.filled and (
+            training or signature.is_required(self.open_parameters["key"])
+        ):
+            keywords["key"] = context.key if training else jax.random.key(0)
+        return keywords
+
+    def _next_state(self, tree: PyTree, before: Leaves, state: PyTree) -> Leaves:
+        """From `tree`, which had the leaves `before`, and from the state that was returned."""
+        layout, after = self.layout, self.layout.leaves_now(tree)
+        if changed := [i for i, leaf in enumerate(after) if leaf is not before[i]]:
+            again = layout.leaves_now(tree)  # Some pytrees make new leaves whenever they are read.
+            self.findings.changed |= {i for i in changed if again[i] is after[i] is not None}
+        leaves = [
+            before[i] if after[i] is None else after[i] for i in layout.positions(Role.CARRIED)
+        ]
+        leaves += returned.state_leaves(layout.state, state) if layout.state else []
+        leaves = [keys.unwrapped(jnp.asarray(leaf)) for leaf in leaves]
+
+        is_first, pairs = (
+            not self.findings.traces,
+            list(zip(leaves, self.shapes.state, strict=True)),
+        )
+        for number, (new, old) in enumerate(pairs):
+            # A plain 0 may turn out to stand for an array of zeros.
+            if new.shape != old.shape and (old.shape or not is_first):
+                raise ValueError(
+                    f"The loss must keep the shapes of its state, whatever the batch, but it "
+                    f"changes {layout.state_names[number]} from {old.shape} to {new.shape}."
+                )
+        if is_first:
+            self.findings.next_state = [
+                jax.ShapeDtypeStruct(new.shape, jnp.result_type(old.dtype, new))
+                for new, old in pairs
+            ]
+        return [jax.lax.convert_element_type(new, old.dtype) for new, old in pairs]
 
     def _describe_call(self, params: Leaves, batch: Leaves) -> str:
         shapes = [f"{name} {x.shape}" for name, x in zip(self.layout.names, params, strict=True)]
@@ -134,38 +210,12 @@ class Objective:
 
     def _refuse_signature(self, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> None:
         try:
-            _signature(self.function).bind(*arguments, **keywords)
+            signature.signature(self.function).bind(*arguments, **keywords)
         except TypeError as error:
             raise TypeError(
                 f"{self.name} is called with the parameters and {len(arguments) - 1} data "
-                f"argument(s), but it takes ({', '.join(parameters_of(self.function))}): {error}. "
-                "A tuple such as data=(X, y) gives one argument for each array; any other data "
-                "is one argument. A PRNG key goes to a parameter named key."
+                f"argument(s), but it takes ({', '.join(signature.parameters_of(self.function))}): "
+                f"{error}. A tuple such as data=(X, y) gives one argument for each array; any "
+                "other data is one argument. After the data, key, training, step and mask are "
+                "filled by name, and so is state if state= is given."
             ) from None
-
-    def _one_number(self, value: Any) -> jax.Array:
-        if value is None:
-            raise TypeError(f"{self.name} returned None. Add a `return` that gives one number.")
-        if not (hasattr(value, "shape") or isinstance(value, int | float | complex)):
-            raise TypeError(
-                f"{self.name} must return one scalar, but returned a {type(value).__name__}. "
-                "Put other scores in metrics={name: function}."
-            )
-        value = jnp.asarray(value)
-        if value.size != 1 or (value.ndim and self.data):
-            raise ValueError(
-                f"{self.name} must return a scalar, but returned shape {value.shape}. Reduce it "
-                "with jnp.mean or jnp.sum."
-            )
-        if jnp.iscomplexobj(value):
-            raise TypeError(
-                f"{self.name} must return a real scalar, but returned {value.dtype}. Use "
-                "jnp.abs(error) ** 2."
-            )
-        if self.name == "loss" and not jnp.issubdtype(value.dtype, jnp.floating):
-            raise TypeError(
-                f"loss must return a float, but returned {value.dtype}, which has no gradient."
-            )
-        # Half precision could not add up an epoch's losses.
-        dtype = value.dtype if value.dtype == jnp.float64 else jnp.float32
-        return jax.lax.convert_element_type(value.reshape(()) if value.ndim else value, dtype)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from optax import contrib
 
-from gdjax._problem.objective import parameters_of
+from gdjax._problem.signature import parameters_of
 from gdjax._types import Function, PyTree
 
 _LINE_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState

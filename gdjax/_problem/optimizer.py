@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from gdjax._cache import Cache
-from gdjax._core.optimizer import Optimizer, Traits
+from gdjax._core.optimizer import Optimizer, StateLayout, Traits
+from gdjax._core.task import ByShape
 from gdjax._problem import optax_calls
 from gdjax._problem.guards.gradients import have_gradients
-from gdjax._problem.params import Layout
+from gdjax._problem.layout import Layout
+from gdjax._problem.params import as_array, for_jax
 from gdjax._problem.schedules import Schedule, is_optax, schedules_in
-from gdjax._tracing import jax_settings
+from gdjax._tracing import jax_settings, keys
 from gdjax._tracing.traced import Traced, float_shape, shape_of, trace
 from gdjax._types import Leaves, OptimizerLike, PyTree
 
@@ -36,7 +39,7 @@ class Choice(NamedTuple):
     varying: tuple[str, ...]  # keywords that each run sets to a float
 
     def trace(
-        self, layout: Layout, shapes: Leaves, losses: Mapping[int, Traced], *, projects: bool
+        self, layout: Layout, shapes: Leaves, losses: ByShape, *, projects: bool
     ) -> Optimizer:
         def trace_anew() -> Optimizer:
             return _Tracer(self, layout, shapes, losses, projects).trace()
@@ -45,8 +48,8 @@ class Choice(NamedTuple):
             return trace_anew()
         # Adam on a small network takes as long to trace as a thousand of its steps.
         choice = self.source, repr(self.fixed), self.varying
-        params = layout.structure, tuple(leaf is None for leaf in layout.fixed), tuple(shapes)
-        loss_keys = tuple((rows, loss.key) for rows, loss in losses.items())
+        params = layout.structure, layout.roles, tuple(shapes)
+        loss_keys = tuple((shape, loss.key) for shape, loss in losses.items())
         return _traces.get(
             (choice, params, loss_keys, projects, jax_settings.present()), trace_anew
         )
@@ -70,7 +73,7 @@ class _Tracer:
         choice: Choice,
         layout: Layout,
         shapes: Leaves,
-        losses: Mapping[int, Traced],
+        losses: ByShape,
         projects: bool,
     ) -> None:
         self.choice, self.layout, self.shapes = choice, layout, shapes
@@ -98,10 +101,15 @@ class _Tracer:
             step = jax.ShapeDtypeStruct((), jnp.int32)
             lowest_rate = trace(_NAME, self._lowest_rate, step, self.floats)
         entries = jax.tree.leaves_with_path(self.state)
-        in_cycle = [jax.tree_util.keystr(path).endswith(_CYCLE_FIELDS) for path, _ in entries]
+        paths = [jax.tree_util.keystr(path) for path, _ in entries]
+        in_cycle = [path.endswith(_CYCLE_FIELDS) for path in paths]
+        # optax.inject_hyperparams reads its rate from its state, which an earlier run's would set.
+        is_setting = [".hyperparams[" in path and bool(self.floats) for path in paths]
         is_integer = [jnp.issubdtype(x.dtype, jnp.signedinteger) for _, x in entries]
         traits = Traits(
             counters=tuple(i for i, flag in enumerate(is_integer) if flag and not in_cycle[i]),
+            state_layout=self.state_layout,
+            hyperparameters=tuple(i for i, flag in enumerate(is_setting) if flag),
             updates_in_cycles=any(in_cycle),
             has_gradient=self.has_gradient,
             param_shapes=tuple(self.shapes),
@@ -117,9 +125,13 @@ class _Tracer:
         return jax.tree.structure(self.state)
 
     @property
+    def state_layout(self) -> StateLayout:
+        return StateLayout(self.structure, tuple(map(keys.key_type, jax.tree.leaves(self.state))))
+
+    @property
     def flat_state(self) -> Leaves:
         shapes = jax.tree.leaves(self.state)
-        return [jax.eval_shape(jax.random.key_data, x) if _is_key(x) else x for x in shapes]
+        return [jax.eval_shape(jax.random.key_data, x) if keys.key_type(x) else x for x in shapes]
 
     def _updates(self) -> dict[Any, Traced]:
         def trace_with(loss: Traced | None) -> Traced:
@@ -130,7 +142,7 @@ class _Tracer:
 
         with contextlib.suppress(_CallsLoss):
             return {None: trace_with(None)}
-        return {rows: trace_with(loss) for rows, loss in self.losses.items()}
+        return {shape: trace_with(loss) for shape, loss in self.losses.items()}
 
     def _build(self, floats: Mapping[str, Any]) -> Any:
         return optax_calls.build(self.choice.source, {**self.choice.fixed, **floats})
@@ -165,7 +177,7 @@ class _Tracer:
             return present(jax.tree.leaves(point), *arguments)[0]
 
         tree, grad = self.layout.trained_only(params), self.layout.trained_only(gradient)
-        state = self._unflatten(flat_state)
+        state = self.state_layout.rebuild(flat_state)
         updates, state = optax_calls.update(self._build(floats), tree, state, value, grad, loss_at)
         if jax.tree.structure(state) != self.structure:
             raise ValueError(
@@ -181,7 +193,7 @@ class _Tracer:
         return self._moved(params, optax.apply_updates(tree, updates)), self._flatten(state)
 
     def _evaluation_params(self, params: Leaves, flat_state: Leaves) -> Leaves:
-        tree, state = self.layout.trained_only(params), self._unflatten(flat_state)
+        tree, state = self.layout.trained_only(params), self.state_layout.rebuild(flat_state)
         return self._moved(params, optax_calls.evaluation_params(tree, state))
 
     def _lowest_rate(self, step: jax.Array, floats: Mapping[str, Any]) -> jax.Array:
@@ -194,21 +206,13 @@ class _Tracer:
 
     def _flatten(self, state: PyTree) -> Leaves:
         def flat(array: jax.Array, like: Any) -> jax.Array:
-            if _is_key(array):
-                return jax.random.key_data(array)
+            if keys.key_type(array):
+                return keys.unwrapped(array)
             if shape_of(array) == like or _holding(like, array) != like:
                 return array  # If it does not fit, it is traced again with a wider state.
             return jnp.broadcast_to(array.astype(like.dtype), like.shape)
 
         return jax.tree.leaves(jax.tree.map(flat, state, self.state))
-
-    def _unflatten(self, state: Leaves) -> PyTree:
-        pairs = zip(state, jax.tree.leaves(self.state), strict=True)
-        leaves = [
-            jax.random.wrap_key_data(x, dtype=shape.dtype) if _is_key(shape) else x
-            for x, shape in pairs
-        ]
-        return jax.tree.unflatten(self.structure, leaves)
 
 
 def _class_names(structure: Any) -> Iterator[str]:
@@ -238,5 +242,29 @@ def _holding(old: Any, new: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(jnp.broadcast_shapes(old.shape, new.shape), dtype)
 
 
-def _is_key(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+def given_state(optimizer: Optimizer, state: PyTree) -> Leaves:
+    """The `optimizer_state` argument as a flat list, if it fits this optimizer."""
+    traits = optimizer.traits
+    if optimizer.evaluates_elsewhere:
+        raise ValueError(
+            "optimizer_state cannot be used with a schedule-free or SAM optimizer: Result.params "
+            "are not the parameters that it steps from. Use resume, or leave optimizer_state out."
+        )
+    leaves, structure = jax.tree.flatten(state)
+    leaves = [as_array(keys.unwrapped(for_jax(leaf))) for leaf in leaves]
+    # A plain list is how `load` gives it.
+    kinds = traits.state_kinds if type(state) is list else tuple(_class_names(structure))
+    shapes, wanted = [x.shape for x in leaves], [x.shape for x in traits.state_shapes]
+    # What `init` gives as a plain number may grow into an array.
+    fits = len(shapes) == len(wanted) and all(
+        shape in (other, ()) for shape, other in zip(shapes, wanted, strict=True)
+    )
+    if kinds != traits.state_kinds or not fits:
+        raise ValueError(
+            "optimizer_state must come from the same optimizer on parameters of the same shapes, "
+            f"so hold {', '.join(traits.state_kinds)} with arrays {wanted!s:.150}, but it holds "
+            f"{', '.join(kinds) or type(state).__name__} with {shapes!s:.150}. A schedule adds a "
+            "count to the state, so give one to both runs or to neither."
+        )
+    pairs = zip(leaves, traits.state_shapes, strict=True)
+    return [x.astype(like.dtype) + np.zeros(like.shape, like.dtype) for x, like in pairs]

@@ -1,86 +1,85 @@
-"""Splits a start into the arrays that are trained and everything else."""
+"""Splits a start into the arrays that are trained, those that are carried, and everything else."""
 
 import dataclasses
 import numbers
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax._core.state import Ending
+from gdjax._core.state import Start
 from gdjax._data.columns import native, to_array
+from gdjax._problem import nnx
+from gdjax._problem.layout import Layout, Role
+from gdjax._tracing import keys
 from gdjax._types import Array, Leaves, PyTree
 
 
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """Where the trained arrays sit in the user's pytree."""
+def split(params: PyTree, changed: Collection[int] = ()) -> tuple[Layout, Leaves]:
+    """The layout, and the trained leaves as arrays of a dtype that JAX computes in.
 
-    structure: Any
-    fixed: tuple[Any, ...]  # one entry a leaf: None where it is trained
-    dtypes: tuple[np.dtype, ...] = ()  # of the trained arrays as given, if any was widened
-
-    def as_given(self, trained: Leaves) -> Leaves:
-        """In the types that the loss sees and the result has."""
-        if not self.dtypes:
-            return trained
-        with np.errstate(over="ignore"):
-            return [leaf.astype(dtype) for leaf, dtype in zip(trained, self.dtypes, strict=True)]
-
-    def ending_as_given(self, ending: Ending) -> Ending:
-        trajectory = ending.records.trajectory
-        records = ending.records._replace(trajectory=trajectory and self.as_given(trajectory))
-        return ending._replace(params=self.as_given(ending.params), records=records)
-
-    def rebuild(self, trained: Leaves) -> PyTree:
-        arrays = iter(trained)
-        return self.structure.unflatten(next(arrays) if x is None else x for x in self.fixed)
-
-    def trained_only(self, trained: Leaves) -> PyTree:
-        """With None for the other leaves, which is how optax wants them."""
-        arrays = iter(trained)
-        return self.structure.unflatten(next(arrays) if x is None else None for x in self.fixed)
-
-    def select(self, tree: PyTree) -> Leaves:
-        """The entries of a pytree of this structure that match the trained arrays."""
-        leaves = self.structure.flatten_up_to(tree)
-        return [leaf for leaf, x in zip(leaves, self.fixed, strict=True) if x is None]
-
-    @property
-    def names(self) -> list[str]:
-        """How a user would reach each trained array, such as `params['w']`."""
-        tree = self.trained_only([0] * len(self.fixed))
-        return [f"params{jax.tree_util.keystr(p)}" for p, _ in jax.tree.leaves_with_path(tree)]
-
-    @property
-    def key(self) -> Hashable:
-        return self.structure, tuple(map(identity, self.fixed)), self.dtypes
-
-
-def identity(value: Any) -> Hashable:
-    """Plain values are the same when equal; anything else only when it is the same object."""
-    is_plain = isinstance(value, float | int | str | numbers.Number | None)
-    return (type(value).__name__, value) if is_plain else id(value)
-
-
-def split(params: PyTree) -> tuple[Layout, Leaves]:
-    """The layout, and the trained leaves as arrays of a dtype that JAX computes in."""
-    leaves, structure = jax.tree.flatten(_numbers_to_arrays(params))
+    `changed` are the leaves that the loss changes in place.
+    """
+    leaves, structure = jax.tree.flatten(tree := _numbers_to_arrays(params))
     leaves = list(map(in_native_order, leaves))
-    trained = [_is_array(leaf, jnp.inexact) for leaf in leaves]
-    if not any(trained):
-        trained = [_is_array(leaf, jnp.integer) for leaf in leaves]
-    trained = [flag or isinstance(x, _Typed) for flag, x in zip(trained, leaves, strict=True)]
-    arrays = [as_floats(leaf) for leaf, flag in zip(leaves, trained, strict=True) if flag]
+    kinds, ties = nnx.read(tree) or ([nnx.Kind.OUTSIDE] * len(leaves), None)
+    trainable = jnp.inexact if any(_is_array(x, jnp.inexact) for x in leaves) else jnp.integer
+
+    def role(position: int, leaf: Any, kind: nnx.Kind) -> Role:
+        if kind is nnx.Kind.REPEAT:
+            return Role.FIXED
+        if (position in changed or kind is nnx.Kind.VARIABLE) and _is_numeric(leaf):
+            return Role.CARRIED
+        is_trained = isinstance(leaf, _Typed) or _is_array(leaf, trainable)
+        return Role.TRAINED if is_trained and kind is not nnx.Kind.ATTRIBUTE else Role.FIXED
+
+    roles = list(map(role, range(len(leaves)), leaves, kinds, strict=True))
+    arrays = [as_floats(x) for x, own in zip(leaves, roles, strict=True) if own is Role.TRAINED]
     if not arrays:
         raise TypeError(
             f"params holds nothing to train: got {params!r:.80}. Give a number, an array, or a "
             "pytree of float arrays."
         )
-    fixed = tuple(None if flag else leaf for leaf, flag in zip(leaves, trained, strict=True))
-    return Layout(structure, fixed), arrays
+    leaves = [None if kind is nnx.Kind.REPEAT else x for x, kind in zip(leaves, kinds, strict=True)]
+    bare = nnx.Kind.OUTSIDE, nnx.Kind.ATTRIBUTE
+    declared = frozenset(position for position, kind in enumerate(kinds) if kind not in bare)
+    layout = _layout(structure, leaves, roles)
+    return dataclasses.replace(layout, declared=declared, ties=ties), arrays
+
+
+def state_layout(state: PyTree) -> Layout | None:
+    leaves, structure = jax.tree.flatten(state)
+    roles = [Role.CARRIED if _is_numeric(leaf) else Role.FIXED for leaf in leaves]
+    return None if state is None else _layout(structure, leaves, roles)
+
+
+def first_state(layout: Layout) -> Leaves:
+    """The state that a run starts with."""
+    own = [keys.unwrapped(layout.given[position]) for position in layout.positions(Role.CARRIED)]
+    return list(map(as_array, own)) + (first_state(layout.state) if layout.state else [])
+
+
+def _layout(structure: Any, leaves: Leaves, roles: list[Role]) -> Layout:
+    given = [
+        None if role is Role.TRAINED else for_jax(leaf) if role is Role.CARRIED else leaf
+        for leaf, role in zip(leaves, roles, strict=True)
+    ]
+    carried = (leaf for leaf, role in zip(given, roles, strict=True) if role is Role.CARRIED)
+    return Layout(structure, tuple(roles), tuple(given), tuple(map(keys.key_type, carried)))
+
+
+def for_jax(leaf: Any) -> Array:
+    """An array of the same kind, in a dtype that JAX computes in."""
+    if isinstance(leaf, jax.Array):
+        return leaf
+    array = in_native_order(as_array(leaf.value if isinstance(leaf, _Typed) else leaf))
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+
+
+def _is_numeric(leaf: Any) -> bool:
+    return isinstance(leaf, _Typed | numbers.Complex | np.ndarray | np.generic | jax.Array)
 
 
 def in_native_order(leaf: Any) -> Any:
@@ -153,8 +152,9 @@ def _is_array(leaf: Any, kind: Any) -> bool:
 class Starts:
     """The starts of a call: a sequence of pytrees, or an array with one start in each row."""
 
-    def __init__(self, values: Any) -> None:
+    def __init__(self, values: Any, state: PyTree) -> None:
         self._rows = values if isinstance(values, np.ndarray) and values.dtype != object else None
+        self._values, self._state = values, state_layout(state)
         self._split = [split(start) for start in (values if self._rows is None else values[:1])]
 
     @property
@@ -163,17 +163,30 @@ class Starts:
         if self._rows is not None:
             return [None] * len(self._rows)
         return [
-            (layout.key, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
+            (layout.key, tuple((x.shape, x.dtype) for x in leaves + first_state(layout)))
             for layout, leaves in self._split
         ]
 
-    def stack(self, index: np.ndarray) -> tuple[Layout, Leaves]:
+    def stack(self, index: np.ndarray, changed: Collection[int] = ()) -> tuple[Layout, Start]:
+        """`changed` is as for `split`."""
+        is_shared = self._rows is not None or (index == index[0]).all()
+        layouts, starts = [], []
+        for position in [0] if self._rows is not None else index[:1] if is_shared else index:
+            layout, leaves = (
+                split(self._values[position], changed) if changed else self._split[position]
+            )
+            layout, leaves = _widened(dataclasses.replace(layout, state=self._state), leaves)
+            layouts.append(layout)
+            starts.append((leaves, first_state(layout)))
+        if is_shared:
+            trained, state = jax.tree.map(lambda leaf: for_each(len(index), leaf), starts[0])
+        else:
+            trained, state = jax.tree.map(lambda *leaves: np.array(leaves), *starts)
         if self._rows is not None:
-            return _widened(self._split[0][0], [as_floats(self._rows[index])])
-        layout, first = _widened(*self._split[index[0]])
-        if len(index) == 1:
-            return layout, [leaf[None] for leaf in first]
-        if (index == index[0]).all():
-            return layout, [np.broadcast_to(leaf, (len(index), *leaf.shape)) for leaf in first]
-        chosen = (self._split[position][1] for position in index)
-        return _widened(layout, [np.array(leaves) for leaves in zip(*chosen, strict=True)])
+            trained = [as_floats(self._rows[index]).astype(trained[0].dtype, copy=False)]
+        return layouts[0], Start(trained, state, None)
+
+
+def for_each(runs: int, leaf: Array) -> Array:
+    """With a first axis of runs, and not copied."""
+    return leaf[None] if runs == 1 else np.broadcast_to(leaf, (runs, *leaf.shape))

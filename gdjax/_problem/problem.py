@@ -8,23 +8,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax._core.task import Settings, Task
+from gdjax._core.state import Start
+from gdjax._core.task import Batching, Calendar, Settings, Task, entries_in
 from gdjax._data.data import Data, place
-from gdjax._data.source import Source, conform, read
+from gdjax._data.source import Source, conform
 from gdjax._data.stream import Reader
 from gdjax._problem import params
-from gdjax._problem.arguments import Arguments, is_real
+from gdjax._problem.arguments import MAX_STEPS, Arguments, is_real
 from gdjax._problem.grid import Axis, Grid, Unset, group_numbers
-from gdjax._problem.guards.integers import IntegerCheck, Start, readings
-from gdjax._problem.objective import Objective, parameters_of
+from gdjax._problem.layout import Layout, identity
+from gdjax._problem.model_state import settled
+from gdjax._problem.objective import Objective
 from gdjax._problem.optax_calls import is_ready
-from gdjax._problem.optimizer import Choice
-from gdjax._problem.params import Layout, identity
-from gdjax._problem.task import build_task
-from gdjax._tracing.traced import bytes_of, has_tracer, shape_of
-from gdjax._types import Leaves
+from gdjax._problem.optimizer import Choice, given_state
+from gdjax._problem.signature import parameters_of
+from gdjax._problem.sources import read_sources
+from gdjax._problem.task import Functions, build_task
+from gdjax._tracing.traced import bytes_of, has_tracer
 
-MAX_STEPS = 2**31 - 2
 MAX_BYTES = 8 * 2**30
 
 # The grid names that change the loss at the start.
@@ -36,9 +37,10 @@ class Problem:
     members: np.ndarray  # its runs' places in the grid
     task: Task
     settings: Settings  # one entry a run
-    layout: Layout
-    starts: Leaves  # one entry a run
-    steps: int
+    functions: Functions
+    starts: Start  # one entry a run
+    steps: int  # with an iterable and `epochs`, only an upper bound
+    history_names: tuple[str, ...]  # in the order of the leaves of `Scores`
     arguments: Arguments
     auto: bool  # whether a search sets the learning rates
     # For messages about bad values.
@@ -49,19 +51,34 @@ class Problem:
     common_task: Task | None = None
 
     @property
-    def epochs(self) -> int:
-        return self.task.batching.epochs_in(self.steps)
+    def layout(self) -> Layout:
+        return self.functions.loss.layout
+
+    @property
+    def calendar(self) -> Calendar:
+        return self.arguments.feed or self.task.batching
+
+    @property
+    def is_open_ended(self) -> bool:
+        return self.arguments.feed is not None and self.arguments.steps is None
+
+    @property
+    def entries(self) -> int:
+        """Of the history, as far as they are known ahead."""
+        return 0 if self.is_open_ended else entries_in(self.calendar, self.steps)
+
+    @property
+    def scheduled_steps(self) -> int:
+        """Those that a schedule has counted before the start."""
+        state, counters = self.starts.optimizer_state, self.task.optimizer.traits.counters
+        if state is None or has_tracer(state):
+            return 0
+        return max((int(state[counter][0].max(initial=0)) for counter in counters), default=0)
 
     @property
     def readers(self) -> list[Reader]:
         sets = self.task.data, self.task.validation
         return [data.reader for data in sets if isinstance(data, Data) and data.reader]
-
-    @property
-    def history_names(self) -> tuple[str, ...]:
-        """In the order of the leaves of `Scores`."""
-        validation = ["validation_loss"] if self.task.validation else []
-        return "loss", *validation, *self.arguments.metrics
 
     def at_rates(self, runs: np.ndarray, rates: np.ndarray) -> Problem:
         """A problem of these runs, which may repeat, each with a new learning rate."""
@@ -71,15 +88,6 @@ class Problem:
         return dataclasses.replace(
             self, members=self.members[runs], settings=settings, starts=starts
         )
-
-    def integer_checks(self) -> Iterator[IntegerCheck]:
-        """One for each function that may misread an integer."""
-        first, keywords = jax.tree.map(lambda x: x[0], (self.starts, self.settings.loss))
-        start = Start(first, keywords, list(self.task.optimizer.traits.has_gradient))
-        sources = self.sources, self.validation_sources
-        for reading in readings(self.task, self.arguments.metrics, *sources):
-            if check := IntegerCheck.if_needed(reading, start):
-                yield check
 
 
 def build_problems(arguments: Arguments, grid: Grid) -> list[Problem]:
@@ -94,8 +102,8 @@ def build_problems(arguments: Arguments, grid: Grid) -> list[Problem]:
 class _Builder:
     def __init__(self, arguments: Arguments, grid: Grid) -> None:
         self.arguments, self.grid = arguments, grid
-        self.starts = params.Starts(grid["params"].values)
-        self.sources = {name: _read_data(name, grid[name]) for name in ("data", "validation_data")}
+        self.starts = params.Starts(grid["params"].values, arguments.state)
+        self.sources = read_sources(arguments, grid)
         self.placed: dict[Hashable, tuple[Data, list[Source]]] = {}
         # Integers stay concrete: they may be sizes. One among floats, as in [0, 0.1], is a float.
         self.float_names = frozenset(
@@ -175,32 +183,39 @@ class _Builder:
         self, members: np.ndarray, traced_names: frozenset[str], batch_size: int | None
     ) -> Problem:
         arguments, grid, first = self.arguments, self.grid, members[0]
-        layout, starts = self.starts.stack(grid["params"].index[members])
         source, validation_source = (
             self.sources[name][grid[name].index[first]] for name in self.sources
         )
         _refuse_missing_data(arguments, batch_size, source, validation_source)
         in_batches = bool(source and batch_size and batch_size < source.rows)
+        batching = _batching(arguments, source, batch_size if batch_size and in_batches else 0)
         can_stream = in_batches and bool(validation_source or not arguments.metrics)
-        training, sources, dataset = self._data("data", members, None, can_stream)
+        training, sources, dataset = self._data("data", members, None, batching, can_stream)
         scored_in_batches = in_batches and not (arguments.metrics or arguments.validation_loss)
         validation, held_out, validation_set = self._data(
-            "validation_data", members, source, scored_in_batches
+            "validation_data", members, source, batching, scored_in_batches
         )
 
         fixed, varying = self._keywords("optimizer", members, traced_names)
         _refuse_wrong_keywords(grid["optimizer"][first], {**fixed, **varying})
-        shapes = [shape_of(leaf, leaf.shape[1:]) for leaf in starts]
         optimizer = Choice(grid["optimizer"][first], fixed, tuple(varying))
         loss_fixed, loss_varying = self._keywords("loss", members, traced_names)
-        loss = Objective("loss", arguments.loss, layout, training, loss_fixed, tuple(loss_varying))
-        swept = [name.removeprefix("loss.") for name in grid if name.startswith("loss.")]
-        batch_size = batch_size if batch_size and in_batches else 0
-        task = build_task(
-            arguments, loss, swept, optimizer, shapes, validation, batch_size, len(members)
-        )
 
-        runs, patience = len(members), arguments.patience
+        def objective(layout: Layout, shapes: Start) -> Objective:
+            keywords = loss_fixed, tuple(loss_varying)
+            return Objective(
+                "loss", arguments.loss, layout, shapes, training, *keywords, is_trained_on=True
+            )
+
+        loss, starts = settled(objective, self.starts, grid["params"].index[members], batching)
+        swept = [name.removeprefix("loss.") for name in grid if name.startswith("loss.")]
+        functions, runs = Functions(loss, swept, optimizer), len(members)
+        task, history_names = build_task(arguments, functions, batching, validation, runs)
+        if arguments.optimizer_state is not None:
+            state = given_state(task.optimizer, arguments.optimizer_state)
+            starts = starts._replace(optimizer_state=[params.for_each(runs, x) for x in state])
+
+        patience, min_delta = arguments.patience, [arguments.min_delta] * runs
         gtol = None if arguments.gtol is None else [arguments.gtol] * runs
         settings = Settings(
             number=np.arange(runs, dtype=np.int32),
@@ -211,14 +226,18 @@ class _Builder:
             validation_set=validation_set,
             gtol=gtol and params.as_array(gtol, task.score_dtype),
             patience=np.full(runs, min(patience, MAX_STEPS), np.int32) if patience else None,
+            min_delta=params.as_array(min_delta, task.score_dtype) if patience else None,
+            least_step=np.zeros(runs, np.int32) if task.takes_step else None,
         )
+        steps = arguments.steps or (arguments.epochs or 0) * batching.steps_per_epoch
         return Problem(
             members=members,
             task=task,
             settings=settings,
-            layout=layout,
+            functions=functions,
             starts=starts,
-            steps=arguments.steps or (arguments.epochs or 0) * task.batching.steps_per_epoch,
+            steps=arguments.feed.budget if arguments.feed else steps,
+            history_names=history_names,
             arguments=arguments,
             auto=_is_auto("learning_rate", grid["learning_rate"][first]),
             sources=sources,
@@ -246,19 +265,27 @@ class _Builder:
         return fixed, varying
 
     def _data(
-        self, name: str, members: np.ndarray, like: Source | None, in_batches: bool
+        self,
+        name: str,
+        members: np.ndarray,
+        like: Source | None,
+        batching: Batching,
+        in_batches: bool,
     ) -> tuple[Data | None, list[Source], np.ndarray]:
         """The data sets that these runs use, and which of them each run gets."""
         used, index = np.unique(self.grid[name].index[members], return_inverse=True)
         sources = [source for position in used if (source := self.sources[name][position])]
         if not sources:
             return None, [], index.astype(np.int32)
-        key = name, used.tobytes(), like and like.key, in_batches
+        sizes = batching.sizes_in(sources[0].rows)
+        # Only sparse rows are laid out for a batch size.
+        cut = tuple(sizes) if sources[0].matrices else ()
+        key = name, used.tobytes(), like and like.key, in_batches, cut
         if key not in self.placed:
             if like:
-                sources = [conform(source, like) for source in sources]
+                sources = [conform(x, like, row_shapes=not batching.is_fed) for x in sources]
             self.placed[key] = (
-                place(sources, self.arguments.devices, in_batches=in_batches),
+                place(sources, self.arguments.devices, sizes, in_batches=in_batches),
                 sources,
             )
         return *self.placed[key], index.astype(np.int32)
@@ -272,12 +299,11 @@ def _is_auto(name: str, value: Any) -> bool:
     return name == "learning_rate" and isinstance(value, str)
 
 
-def _read_data(name: str, axis: Axis) -> list[Source | None]:
-    sources: list[Source | None] = []
-    for i, value in enumerate(axis.values):
-        title = f"grid[{name!r}][{i}]" if axis.title else name
-        sources.append(None if value is None else read(value, title, sources[0] if i else None))
-    return sources
+def _batching(arguments: Arguments, source: Source | None, size: int) -> Batching:
+    rows = source.rows if source else 0
+    if arguments.feed:  # Its first batch sets the size in which validation data are scored.
+        return Batching(rows, rows, shuffle=False, is_fed=True)
+    return Batching(rows, size, arguments.shuffle and size > 0, arguments.record_every or 0)
 
 
 def _refuse_missing_data(
@@ -316,11 +342,11 @@ def _refuse_too_large(problems: Sequence[Problem]) -> None:
     needs = {"history": 0, "trajectory": 0, "parameters and optimizer state": 0}
     for problem in problems:
         task, runs = problem.task, len(problem.members)
-        columns = 1 + (task.validation is not None) + len(task.metrics)
-        weights = runs * bytes_of(task.optimizer.param_shapes)
-        needs["history"] += runs * (problem.epochs + 1) * columns * task.score_dtype.itemsize
+        columns, optimizer = len(problem.history_names), task.optimizer
+        weights = runs * bytes_of(optimizer.param_shapes)
+        needs["history"] += runs * (problem.entries + 1) * columns * task.score_dtype.itemsize
         needs["trajectory"] += weights * (problem.steps + 1) * problem.arguments.trajectory
-        needs["parameters and optimizer state"] += runs * task.optimizer.bytes_per_run
+        needs["parameters and optimizer state"] += runs * task.bytes_per_run
     if (total := sum(needs.values())) > MAX_BYTES:
         largest = max(needs, key=lambda name: needs[name])
         advice = "drop trajectory=True" if largest == "trajectory" else "use fewer runs"

@@ -1,52 +1,67 @@
 """Traces the user's functions into the task that the core runs."""
 
+import collections
+import dataclasses
 from collections.abc import Collection
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from gdjax._core.task import Batching, Task
+from gdjax._core.task import Batching, ByShape, Task
 from gdjax._data.data import Data
 from gdjax._problem.arguments import Arguments
+from gdjax._problem.layout import Layout
 from gdjax._problem.objective import Objective
 from gdjax._problem.optimizer import Choice
-from gdjax._problem.params import Layout
-from gdjax._tracing.traced import Traced, trace
+from gdjax._tracing.traced import Traced, batch_key, trace
 from gdjax._types import Function, Leaves
+
+
+class Functions(NamedTuple):
+    """A problem's, before they are traced."""
+
+    loss: Objective
+    swept: Collection[str]  # the keywords of the loss that a grid sets
+    optimizer: Choice
+
+    def with_step_loss(self, task: Task, batch: Leaves) -> Task:
+        """The task for steps on batches of another shape, as an iterable may give."""
+        loss, shapes = self.loss, self.loss.shapes.params
+        with task.placement.precision():
+            step_loss = {batch_key(batch): loss.trace(batch, training=True)}
+            optimizer = self.optimizer.trace(loss.layout, shapes, step_loss, projects=False)
+        return dataclasses.replace(task, step_loss=step_loss, optimizer=optimizer)
 
 
 def build_task(
     arguments: Arguments,
-    loss: Objective,
-    swept: Collection[str],
-    optimizer: Choice,
-    shapes: Leaves,
+    functions: Functions,
+    batching: Batching,
     validation: Data | None,
-    batch_size: int,
     runs: int,
-) -> Task:
-    """Trace each function for every shape that it will meet. `batch_size` is 0 for all rows."""
-    data, layout = loss.data, loss.layout
-    batching = Batching(data.rows if data else 0, batch_size, arguments.shuffle and batch_size > 0)
+) -> tuple[Task, tuple[str, ...]]:
+    """Trace each function for every shape that it will meet. Also names the history's columns."""
+    loss, swept, optimizer = functions
+    data, layout, shapes = loss.data, loss.layout, loss.shapes.params
 
-    def trace_whole(name: str, function: Function, on: Data | None) -> Traced:
-        return loss.scorer(name, function, on, swept).trace(shapes, on.rows if on else 0)
+    def trace_whole(name: str, function: Function, on: Data | None) -> tuple[ByShape, list[str]]:
+        scorer = loss.scorer(name, function, on, swept)
+        return scorer.trace_for([on.rows if on else 0]), scorer.findings.logs
 
     sizes = batching.sizes_in(batching.rows)
-    step_loss = {rows: loss.trace(shapes, rows, training=True) for rows in sizes}
-    validation_loss = None
-    if arguments.validation_loss:
-        validation_loss = trace_whole("validation_loss", arguments.validation_loss, validation)
+    score_loss, step_loss = loss.trace_for(sizes), loss.trace_for(sizes, training=True)
+    validation_loss, validation_logs = None, loss.findings.logs
+    if function := arguments.validation_loss:
+        validation_loss, validation_logs = trace_whole("validation_loss", function, validation)
     elif validation:
-        sizes += batching.sizes_in(validation.rows)
-    # Without a key, a score is the very function that a step evaluates.
-    score_loss = {} if loss.key_parameter else dict(step_loss)
-    score_loss |= {rows: loss.trace(shapes, rows) for rows in sizes if rows not in score_loss}
+        held_out = dataclasses.replace(loss, data=validation)
+        score_loss |= held_out.trace_for(batching.sizes_in(validation.rows))
     metrics = [
-        trace_whole(f"metrics[{name!r}]", metric, validation or data)
+        trace_whole(f"metrics[{name!r}]", metric, validation or data)[0]
         for name, metric in arguments.metrics.items()
     ]
     project = _trace_projection(arguments.project, layout, shapes) if arguments.project else None
-    return Task(
+    task = Task(
         data=data,
         validation=validation,
         step_loss=step_loss,
@@ -59,6 +74,18 @@ def build_task(
         placement=arguments.devices,
         splits_rows=runs == 1 and len(arguments.devices.devices) > 1,
     )
+    validated = [f"validation_{name}" for name in ("loss", *validation_logs) if validation]
+    names = "loss", *loss.findings.logs, *validated, *arguments.metrics
+    _refuse_repeats(*names, *(["step"] if arguments.record_every else []))
+    return task, names
+
+
+def _refuse_repeats(*names: str) -> None:
+    ((name, count),) = collections.Counter(names).most_common(1)
+    if count > 1:
+        raise ValueError(
+            f"The history would have two columns named {name!r}. Rename that log or metric."
+        )
 
 
 def _trace_projection(project: Function, layout: Layout, shapes: Leaves) -> Traced:

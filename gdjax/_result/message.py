@@ -17,6 +17,10 @@ _TEMPLATES = {
     ),
     Stop.NO_IMPROVEMENT: "Stopped early after {steps}, as the validation loss no longer improved",
     Stop.CALLBACK: "Stopped by the callback after {steps}",
+    Stop.RAN_DRY: (
+        "Stopped early after {steps}, as the iterable of data ran out of batches: a generator "
+        "gives one pass only"
+    ),
     Stop.NOT_FINITE: "Diverged after {steps}, when the loss or the parameters stopped being finite",
     Stop.BAD_START: "The loss is not finite at the start: choose another start",
     Stop.BLEW_UP: "Diverged within {steps}: the loss grew from {low:.3g} to {end:.3g}",
@@ -35,13 +39,14 @@ class Circumstances(NamedTuple):
     uphill: tuple[str, ...] = ()  # the arrays that the optimizer moves the wrong way
     is_searched: bool = False  # whether "auto" chose the rate
     is_implicit: bool = False
+    takes_step: bool = False  # whether the loss may rise by design
 
 
 @np.errstate(all="ignore")
 def message(run: Ending, known: Circumstances) -> str:
     """`run` is one run, on the host."""
     stop, steps = Stop(run.stop), count(run.steps, "step")
-    losses, end = run.records.history.loss[: run.epochs + 1], run.end_loss
+    losses, end = run.records.history.loss[: run.entries + 1], run.end_loss
     if known.error and (stop in (Stop.NOT_FINITE, Stop.BAD_START) or np.isnan(end)):
         return f"Diverged after {steps}, when its code raised {known.error}"
     low = np.fmin.reduce(losses) if stop == Stop.BLEW_UP else None
@@ -58,7 +63,8 @@ def _remark(run: Ending, known: Circumstances, stop: Stop, start: float, end: fl
             "optax.set_to_zero in optax.partition. A chain must end in a negative scale, such "
             "as optax.scale_by_learning_rate"
         )
-    if known.is_searched and stop != Stop.RUNNING and run.steps and not min(run.loss, end) < start:
+    has_ended = stop != Stop.RUNNING and run.steps and not known.takes_step
+    if known.is_searched and has_ended and not min(run.loss, end) < start:
         return (
             "no learning rate that 'auto' tried lowered the loss, so the start is a "
             "minimum, the budget holds no update, or the gradient is wrong (see gd.check_grad)"
@@ -67,7 +73,7 @@ def _remark(run: Ending, known: Circumstances, stop: Stop, start: float, end: fl
         return "lower learning_rate, or standardise the features"
     if stop == Stop.CONVERGED and not run.steps:
         return "if the start is no minimum, the loss may be flat there, as a ReLU is below zero"
-    if end - start > 1e-5 * abs(start):
+    if end - start > 1e-5 * abs(start) and not known.takes_step:
         return (
             f"the loss ended above its start of {start:.6g}: unless weight decay or noise "
             "explains that, try a lower learning_rate"

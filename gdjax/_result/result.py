@@ -7,10 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from gdjax._core.state import Ending
-from gdjax._problem.params import Layout, identity
+from gdjax._core.optimizer import StateLayout
+from gdjax._core.state import NEVER, Ending
+from gdjax._problem.layout import Layout, identity
+from gdjax._problem.problem import Problem
 from gdjax._result.message import Circumstances, message
 from gdjax._result.status import TracedStatus, is_known, status_of, tally
 from gdjax._result.table import Printable, Table, count, show
@@ -43,13 +46,27 @@ class _Constants:
         return len(self.values)
 
 
+class Naming(NamedTuple):
+    """What turns a run's flat lists of arrays into what the user reads."""
+
+    layout: Layout
+    optimizer_state: StateLayout | None  # None leaves it a flat list
+    history: tuple[str, ...]
+    record_every: int | None
+
+    @classmethod
+    def of(cls, problem: Problem) -> Naming:
+        optimizer_state = problem.task.optimizer.traits.state_layout
+        return cls(
+            problem.layout, optimizer_state, problem.history_names, problem.arguments.record_every
+        )
+
+
 class _Labels(NamedTuple):
     """The part of a result that no transformation changes."""
 
-    structure: Any  # of the parameters
-    is_trained: tuple[bool, ...]  # for each of their leaves
+    naming: Naming  # whose layout holds no arrays
     untrained: _Constants
-    history_names: tuple[str, ...]
     setting_names: tuple[str, ...]
     settings: _Constants
     circumstances: Circumstances
@@ -80,19 +97,17 @@ class Result(Printable):
     def _of(
         cls,
         ending: Ending,
-        layout: Layout,
-        history_names: tuple[str, ...],
+        naming: Naming,
         settings: Mapping[str, Any],
         circumstances: Circumstances,
         saved: Any = None,
     ) -> Result:
-        untrained, other_leaves = _Constants.split(layout.fixed, _ARRAYS)
+        layout = naming.layout.without_state()
+        untrained, other_leaves = _Constants.split(layout.given, _ARRAYS)
         numbers, other_settings = _Constants.split(list(settings.values()), (*_ARRAYS, float))
         labels = _Labels(
-            structure=layout.structure,
-            is_trained=tuple(leaf is None for leaf in layout.fixed),
+            naming=naming._replace(layout=dataclasses.replace(layout, given=())),
             untrained=other_leaves,
-            history_names=history_names,
             setting_names=tuple(settings),
             settings=other_settings,
             circumstances=circumstances,
@@ -114,9 +129,25 @@ class Result(Printable):
         """
         return self._rebuild(self._ending.params)
 
+    @functools.cached_property
+    def state(self) -> PyTree:
+        """The model's state that belongs to those parameters, or None if none was given."""
+        return self._labels.naming.layout.rebuild_state(self._ending.state)
+
+    @functools.cached_property
+    def optimizer_state(self) -> PyTree:
+        """optax's state after the last step, to give to a later call as `optimizer_state`."""
+        layout, state = self._labels.naming.optimizer_state, self._ending.optimizer_state
+        if all(isinstance(leaf, np.ndarray | np.generic) for leaf in state):
+            state = to_jax(state)
+        return layout.rebuild(state) if layout else state
+
     @property
     def loss(self) -> Any:
-        """The loss of exactly those parameters, on all the training data."""
+        """The loss of exactly those parameters, on all the training data.
+
+        With an iterable as data, it is the last entry of the history.
+        """
         return _plain(self._ending.loss)
 
     @property
@@ -135,7 +166,7 @@ class Result(Printable):
         """One sentence on why it stopped, and what to try if it went badly."""
         if not self._is_known:
             return "How this run ends is not known inside the JAX transformation."
-        ending = jax.device_get(self._ending._replace(params=[]))
+        ending = jax.device_get(self._ending._replace(params=[], state=[], optimizer_state=[]))
         messages = np.empty(ending.stop.shape, object)
         for run in np.ndindex(messages.shape):
             one = jax.tree.map(lambda leaf, run=run: leaf[run], ending)
@@ -154,14 +185,20 @@ class Result(Printable):
 
     @functools.cached_property
     def history(self) -> dict[str, Array]:
-        """Arrays for "loss", "validation_loss" and each metric.
+        """Arrays for "loss" and each log, the same with "validation_" in front, and each metric.
 
-        Entry 0 is the start, and entry i follows epoch i. With mini-batches, "loss" is the mean of
-        the epoch's batch losses, weighted by their rows.
+        Entry 0 is the start, and entry i follows epoch i, or with `record_every` the step in the
+        column "step". With mini-batches, "loss" and the logs are means over the batches since the
+        entry before, weighted by their rows.
         """
-        loss, validation_loss, metrics = self._ending.records.history
-        columns = [loss, *([] if validation_loss is None else [validation_loss]), *metrics]
-        return dict(zip(self._labels.history_names, self._until(self.epochs, columns), strict=True))
+        naming, ending = self._labels.naming, self._ending
+        columns = self._until(_plain(ending.entries), jax.tree.leaves(ending.records.history))
+        history = dict(zip(naming.history, columns, strict=True))
+        if not naming.record_every:
+            return history
+        xp = np if self._is_known else jnp
+        steps = np.minimum(np.arange(columns[0].shape[-1]) * naming.record_every, NEVER)
+        return {"step": xp.minimum(steps, xp.asarray(ending.steps)[..., None])} | history
 
     @functools.cached_property
     def trajectory(self) -> PyTree | None:
@@ -186,9 +223,9 @@ class Result(Printable):
         return [np.asarray(x) if np.ndim(last) else np.asarray(x)[: last + 1] for x in timelines]
 
     def _rebuild(self, trained: Leaves) -> PyTree:
-        labels, arrays = self._labels, iter(trained)
-        leaves = zip(labels.is_trained, labels.untrained.merge(self._untrained), strict=True)
-        return labels.structure.unflatten(next(arrays) if flag else x for flag, x in leaves)
+        given = tuple(self._labels.untrained.merge(self._untrained))
+        layout = dataclasses.replace(self._labels.naming.layout, given=given)
+        return layout.rebuild(trained, self._ending.state)
 
     def __reduce__(self) -> tuple[Any, ...]:
         portable = _Constants(tuple(map(picklable, self._labels.settings.values)))
@@ -201,7 +238,7 @@ class Result(Printable):
         if np.ndim(self._ending.stop):
             caption = f"Result of {count(self.status.size, 'run')} ({tally(self.status)}):"
             return Table(caption, (), [("loss", show(self.loss)), ("steps", show(self.steps))])
-        leaves = [leaf for leaf in jax.tree.leaves(self.params) if hasattr(leaf, "size")]
+        leaves = self._ending.params
         size = sum(leaf.size for leaf in leaves)
         plain = jax.tree.map(np.ndarray.tolist, jax.device_get(leaves)) if size <= 6 else None
         fields = {
@@ -217,6 +254,12 @@ class Result(Printable):
         }
         rows = [(name, show(value)) for name, value in fields.items() if value is not None]
         return Table(self.message, (), rows)
+
+
+def to_jax(tree: PyTree) -> PyTree:
+    # Results made with 64 bits keep them when they are read without.
+    with jax.enable_x64(True), jax.core.eval_context():
+        return jax.device_put(tree)
 
 
 def _plain(array: Any) -> Any:

@@ -31,6 +31,7 @@ _STATUS_OF = dict.fromkeys(DIVERGED, Status.diverged) | {
     Stop.MAX_STEPS: Status.max_steps,
     Stop.NO_IMPROVEMENT: Status.early_stopped,
     Stop.CALLBACK: Status.early_stopped,
+    Stop.RAN_DRY: Status.early_stopped,
     Stop.PRUNED: Status.pruned,
 }
 _STATUSES = np.array([_STATUS_OF[stop] for stop in Stop], dtype=object)

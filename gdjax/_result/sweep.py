@@ -4,14 +4,15 @@ import functools
 from collections.abc import Sequence
 from typing import Any, overload
 
+import jax
 import numpy as np
 
 from gdjax._problem.grid import Axis, Grid, Unset
 from gdjax._problem.optax_calls import is_ready
 from gdjax._problem.params import is_number
 from gdjax._result.errors import DivergedError
-from gdjax._result.outcome import Outcome, to_jax
-from gdjax._result.result import Result, picklable
+from gdjax._result.outcome import Outcome
+from gdjax._result.result import Result, picklable, to_jax
 from gdjax._result.status import Status, status_of, tally
 from gdjax._result.table import Printable, Table, count, show
 from gdjax._types import PyTree
@@ -67,17 +68,18 @@ class Sweep(Printable, Sequence[Result]):
     @functools.cached_property
     def params(self) -> PyTree:
         """The parameters of all runs, stacked along a first axis."""
-        first = self._outcomes[0]
-        kinds = {
-            (x.layout.structure, *(leaf.shape[1:] for leaf in x.ending.params))
-            for x in self._outcomes
-        }
-        if len(kinds) > 1:
-            raise ValueError(
-                "These runs' parameters differ in shape: read each as sweep[i].params."
-            )
-        leaves = zip(*(x.layout.as_given(x.ending.params) for x in self._outcomes), strict=True)
-        return first.layout.rebuild(to_jax([self._stack(parts) for parts in leaves]))
+        layouts = [outcome.naming.layout for outcome in self._outcomes]
+        arrays = [
+            (layout.as_given(outcome.ending.params), outcome.ending.state)
+            for layout, outcome in zip(layouts, self._outcomes, strict=True)
+        ]
+        return layouts[0].rebuild(*self._stack_alike("params", arrays))
+
+    @functools.cached_property
+    def state(self) -> PyTree:
+        """The model's state of all runs, stacked along a first axis. None if none was given."""
+        state = self._stack_alike("state", [outcome.ending.state for outcome in self._outcomes])
+        return self._outcomes[0].naming.layout.rebuild_state(state)
 
     @property
     def loss(self) -> np.ndarray:
@@ -133,11 +135,23 @@ class Sweep(Printable, Sequence[Result]):
             return Axis(axis.title, list(map(picklable, axis.values)), axis.index)
 
         axes = {title: portable(axis) for title, axis in self._axes.items()}
-        state = {k: v for k, v in vars(self).items() if k not in ("params", "_results")}
+        state = {k: v for k, v in vars(self).items() if k not in ("params", "state", "_results")}
         return state | {"_axes": axes, "_rates": portable(self._rates)}
 
     def _stack(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate(parts)[self._position]
+
+    def _stack_alike(self, name: str, trees: Sequence[PyTree]) -> PyTree:
+        """`trees` has the arrays of each outcome."""
+        kinds = {
+            (outcome.naming.layout.structure, *(leaf.shape[1:] for leaf in jax.tree.leaves(tree)))
+            for outcome, tree in zip(self._outcomes, trees, strict=True)
+        }
+        if len(kinds) > 1:
+            raise ValueError(
+                f"These runs' parameters differ in shape: read each as sweep[i].{name}."
+            )
+        return to_jax(jax.tree.map(lambda *parts: self._stack(parts), *trees))
 
     def _column(self, field: str) -> np.ndarray:
         return self._stack_or_nan([getattr(x.ending, field) for x in self._outcomes])

@@ -18,6 +18,8 @@ import optax
 from jax.extend import core
 from jax.scipy.special import xlogy
 
+from gdjax._tracing import keys
+
 
 class Opaque(Exception):
     """The program holds something that cannot be compared with another program's."""
@@ -120,8 +122,7 @@ def _contents(array: Any) -> Hashable:
 def digest(arrays: Iterable[Any]) -> str:
     state = hashlib.sha256()
     for array in arrays:
-        if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-            array = jax.random.key_data(array)
+        array = keys.unwrapped(array) if isinstance(array, jax.Array) else array
         state.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return state.hexdigest()
 

@@ -130,6 +130,15 @@ def shape_of(array: Any, shape: tuple[int, ...] | None = None) -> jax.ShapeDtype
     return jax.ShapeDtypeStruct(array.shape if shape is None else shape, array.dtype)
 
 
+def rows_in(batch: Leaves) -> int:
+    return batch[0].shape[0] if batch else 0
+
+
+def batch_key(batch: Leaves) -> Hashable:
+    """Equal for batches that one trace can serve. Keys sort, as a pytree's must."""
+    return rows_in(batch), tuple((x.shape, x.dtype.name) for x in jax.tree.leaves(batch))
+
+
 def bytes_of(shapes: Iterable[jax.ShapeDtypeStruct]) -> int:
     return sum(x.size * x.dtype.itemsize for x in shapes)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -15,11 +15,13 @@ from gdjax._devices import InheritedPlacement
 from gdjax._host import sizing
 from gdjax._problem.arguments import Arguments
 from gdjax._problem.grid import single_run
+from gdjax._problem.guards.integers import integer_checks
 from gdjax._problem.guards.uphill import uphill_arrays
+from gdjax._problem.iterables import holds_batches
 from gdjax._problem.problem import Problem, build_problems
 from gdjax._problem.schedules import first_bad_rate, refuse_bad_rate
 from gdjax._result.message import Circumstances
-from gdjax._result.result import Result
+from gdjax._result.result import Naming, Result
 from gdjax._tracing.traced import has_tracer
 from gdjax._transform.program import Inputs, Plan, run_whole
 from gdjax._types import Array
@@ -42,10 +44,13 @@ def minimize_traced(
     ending = run_whole(Inputs(problem.task, start, settings, is_refused), plan)
     return Result._of(
         problem.layout.ending_as_given(ending),
-        problem.layout,
-        problem.history_names,
+        Naming.of(problem),
         {"learning_rate": grid["learning_rate"][0]},
-        Circumstances(uphill=_uphill(problem, settings.optimizer), is_implicit=implicit),
+        Circumstances(
+            uphill=_uphill(problem, settings.optimizer),
+            is_implicit=implicit,
+            takes_step=problem.task.takes_step,
+        ),
     )
 
 
@@ -54,9 +59,9 @@ def _refuse_what_needs_the_host(arguments: Arguments, for_the_host: dict[str, An
     given["progress=True"] = bool(arguments.progress)
     given["learning_rate='auto'"] = isinstance(arguments.learning_rate, str)
     for name in ("data", "validation_data"):
-        leaves = jax.tree.leaves(getattr(arguments, name), _is_iterable_of_batches)
-        given[f"A file as {name}"] = any(map(is_on_disk, leaves))
-        given[f"An iterable as {name}"] = any(map(_is_iterable_of_batches, leaves))
+        data = getattr(arguments, name)
+        given[f"A file as {name}"] = any(map(is_on_disk, jax.tree.leaves(data)))
+        given[f"An iterable as {name}"] = holds_batches(data, arguments.loss)
     if refused := [name for name, is_given in given.items() if is_given]:
         raise TypeError(
             f"{refused[0]} needs the host, so it cannot be used inside jax.jit, jax.vmap or "
@@ -64,24 +69,20 @@ def _refuse_what_needs_the_host(arguments: Arguments, for_the_host: dict[str, An
         )
 
 
-def _is_iterable_of_batches(node: Any) -> bool:
-    is_leaf = not isinstance(node, Mapping | Sequence) and not hasattr(node, "shape")
-    return is_leaf and isinstance(node, Iterable)
-
-
 def _faults(problem: Problem, floats: dict[str, Array]) -> Iterator[Array]:
     """The checks of a plain call. They raise if their inputs are known, and else give a flag."""
-    numbers: Any = floats.get("learning_rate"), problem.arguments.gtol
+    numbers: Any = floats.get("learning_rate"), problem.arguments.gtol, problem.arguments.min_delta
     for number in filter(has_tracer, numbers):
         yield ~(jnp.isfinite(number) & (number >= 0))
     if schedule := problem.task.optimizer.lowest_rate:
-        inputs: Any = schedule, floats, np.int32(problem.steps)
+        steps = problem.scheduled_steps + problem.steps
+        inputs: Any = schedule, floats, np.int32(steps)
         if has_tracer(inputs):
-            yield first_bad_rate(*jax.lax.stop_gradient(inputs)).step < problem.steps
+            yield first_bad_rate(*jax.lax.stop_gradient(inputs)).step < steps
         else:
             with jax.core.eval_context():
-                refuse_bad_rate(first_bad_rate(*inputs), problem.steps)
-    for check in problem.integer_checks():
+                refuse_bad_rate(first_bad_rate(*inputs), steps)
+    for check in integer_checks(problem):
         if has_tracer(check.inputs):
             yield check.fails()
         else:

@@ -40,7 +40,7 @@ def at_the_minimum(
 
     def gradient(moving: Leaves) -> Leaves:
         params = completed(moving)
-        slope = score.training_gradient(task, params, settings)
+        slope = score.training_gradient(task, ending.chosen._replace(params=params), settings)
         return only_moving(projected_gradient(task, params, slope.gradient))
 
     # With patience, the parameters returned may be earlier than those that converged.
@@ -53,8 +53,13 @@ def at_the_minimum(
         tangent_solve=lambda times, right: jax.lax.custom_linear_solve(times, right, solve, solve),
     )
     params = completed(moving)
-    loss, validation_loss, _ = runner.score(settings, params)
-    return ending._replace(params=params, loss=loss, validation_loss=validation_loss, end_loss=loss)
+    scores = runner.score(settings, ending.chosen._replace(params=params))
+    return ending._replace(
+        params=params,
+        loss=scores.loss,
+        validation_loss=scores.validation_loss,
+        end_loss=scores.loss,
+    )
 
 
 def _solve(is_minimum: Array, times: Function, right: Leaves, *, is_symmetric: bool) -> Leaves:

@@ -13,18 +13,18 @@ from gdjax._core import fit, lockstep, loop
 from gdjax._core.loop import LoopShape
 from gdjax._core.rewind import rewind
 from gdjax._core.runner import where
-from gdjax._core.state import DIVERGED, NEVER, Ending, Records, Run, Scores, Stop
+from gdjax._core.state import DIVERGED, NEVER, Ending, Records, Run, Scores, Start, Stop
 from gdjax._core.task import Settings, Task
 from gdjax._tracing import jax_settings
 from gdjax._transform.implicit import at_the_minimum
 from gdjax._transform.replay import replay
 from gdjax._transform.runner import TracedRunner
-from gdjax._types import Array, Leaves
+from gdjax._types import Array
 
 
 class Inputs(NamedTuple):
     task: Task
-    start: Leaves
+    start: Start
     settings: Settings
     is_refused: Array | None  # whether a traced input is one that a plain call would refuse
 
@@ -67,7 +67,7 @@ def _build(structure: Any, plan: Plan) -> Callable[..., Ending]:
             runner = TracedRunner(inputs.task, inputs.start, plan.budget, plan.shape)
             with inputs.task.placement.precision():
                 if plan.implicit:
-                    return at_the_minimum(runner, inputs.settings, inputs.start, ending)
+                    return at_the_minimum(runner, inputs.settings, inputs.start.params, ending)
                 return _along_the_steps(runner, inputs.settings, plan, ending.steps)
 
         points, directions = ({i: values[i] for i in varied} for values in (arrays, tangents))
@@ -109,7 +109,7 @@ def _prepend_first_entry(start: Run, first: Scores, later: Records, plan: Plan) 
     def joined(length: int, head: Array, tail: Array) -> Array:
         return jnp.concatenate([head[None], tail[:length]])
 
-    history = jax.tree.map(functools.partial(joined, plan.shape.epochs), first, later.history)
+    history = jax.tree.map(functools.partial(joined, plan.shape.entries), first, later.history)
     kept = zip(start.scored_params, later.trajectory, strict=False)
     return Records(history, [joined(plan.budget, head, tail) for head, tail in kept])
 
@@ -121,7 +121,7 @@ def _with_nan_for_errors(ending: Ending, plan: Plan) -> Ending:
         time = jnp.expand_dims(jnp.arange(len(timeline)), range(1, timeline.ndim))
         return jnp.where(time <= last, timeline, jnp.nan)
 
-    history = jax.tree.map(functools.partial(until, ending.epochs), ending.records.history)
+    history = jax.tree.map(functools.partial(until, ending.entries), ending.records.history)
     trajectory = [until(ending.steps, timeline) for timeline in ending.records.trajectory]
     factor = jnp.where(_would_raise(ending, plan), jnp.nan, 1)
     ending = ending._replace(records=Records(history, trajectory))

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from gdjax._core import lockstep, loop, score, step
 from gdjax._core.loop import LoopShape
 from gdjax._core.runner import where
-from gdjax._core.state import NEVER, Run, Scores
-from gdjax._core.task import Settings, Task
-from gdjax._types import Array, Leaves, PyTree
+from gdjax._core.state import NEVER, Iterate, LossAndLogs, Run, Scores, Start
+from gdjax._core.task import Calendar, Settings, Task
+from gdjax._types import Array, PyTree
 
 
 class TracedRunner:
@@ -19,9 +19,10 @@ class TracedRunner:
 
     xp: Any = jnp
 
-    def __init__(self, task: Task, start: Leaves, budget: int, shape: LoopShape) -> None:
+    def __init__(self, task: Task, start: Start, budget: int, shape: LoopShape) -> None:
         self.task, self.budget, self._start = task, budget, start
-        self._shape = shape._replace(epochs=0, steps=0)
+        self.calendar: Calendar = task.batching
+        self._shape = shape._replace(entries=0, steps=0)
 
     def begin(self, settings: Settings) -> tuple[Run, Scores]:
         return step.begin(self.task, self._start, settings)
@@ -29,11 +30,11 @@ class TracedRunner:
     def run_to_stop_step(self, run: Run) -> Run:
         return loop.advance(self.task, self._shape, run, NEVER)[0]
 
-    def score(self, settings: Settings, params: Leaves) -> Scores:
-        return score.assess(self.task, params, settings, self._start)
+    def score(self, settings: Settings, iterate: Iterate) -> Scores:
+        return score.assess(self.task, iterate, settings, self._start)
 
-    def first_loss(self, run: Run) -> Array:
-        return self.score(run.settings, run.scored_params).loss
+    def first_loss(self, run: Run) -> LossAndLogs:
+        return self.score(run.settings, run.scored).training
 
     def when[Tree](
         self, mask: Array, function: Callable[..., Tree], default: Tree, *each: PyTree

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gdjax._core import fit
 from gdjax._core.state import Stop
+from gdjax._core.step import recent_mean
 from gdjax._host.job import Job
 from gdjax._host.tiles import take
 
@@ -42,14 +42,20 @@ def prune(jobs: Sequence[Job], share: float, families: np.ndarray) -> None:
 def standings(job: Job, numbers: np.ndarray) -> np.ndarray:
     """Each of these runs' best recent score: one noisy epoch should not end it."""
     runs, history = take(job.runs, numbers), job.records.history
-    epochs, batches = divmod(job.step, job.problem.task.batching.steps_per_epoch)
-    scores = list(history.deciding[numbers, max(1, math.ceil(0.9 * epochs)) : epochs + 1].T)
+    calendar = job.problem.calendar
+    done = calendar.entries_done(job.step)
+    scores = list(history.deciding[numbers, max(1, math.ceil(0.9 * done)) : done + 1].T)
     if runs.best:
-        scores.append(runs.best.validation_loss)
-    if batches and job.problem.task.validation:
-        scores.append(job.runner.score(runs.settings, runs.scored_params, training=False).deciding)
-    elif batches and not epochs:
-        scores.append(fit.partial_epoch_loss(job.runner, runs))
+        scores.append(runs.best.mark.validation_loss)
+    if job.step > calendar.step_of(done):
+        # A few recent batches say less than an epoch does, but more than a much older entry.
+        if runs.recent and not job.problem.task.validation:
+            is_telling = not done or job.problem.arguments.record_every
+            scores += [recent_mean(np, runs.recent).loss] if is_telling else []
+        else:
+            scores.append(
+                job.runner.score(runs.settings, runs.scored, training=not runs.recent).deciding
+            )
     return np.fmin.reduce([np.full(len(numbers), np.inf), *scores])
 
 
@@ -59,7 +65,7 @@ def _handicap(job: Job, numbers: np.ndarray) -> np.ndarray | float:
         return 0.0
     runs, validates = take(job.runs, numbers), job.problem.task.validation is not None
     own, common = (
-        runner.score(runs.settings, runs.scored_params, training=not validates).deciding
+        runner.score(runs.settings, runs.scored, training=not validates).deciding
         for runner in (job.runner, job.common_runner)
     )
     with np.errstate(all="ignore"):

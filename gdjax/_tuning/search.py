@@ -9,7 +9,7 @@ import numpy as np
 from gdjax._core import fit
 from gdjax._core.state import DIVERGED, Stop
 from gdjax._host import explain, sizing
-from gdjax._host.conclude import conclude
+from gdjax._host.conclude import ending_of
 from gdjax._host.job import Job
 from gdjax._host.workers import Workers
 from gdjax._problem.problem import Problem
@@ -83,7 +83,7 @@ class _Trials:
         self._problem, self._exponents = problem, exponents
         self._workers, self._on_chunk = workers, on_chunk
         runs = len(problem.members)
-        self._at_once = max(runs, _TRIAL_BYTES // problem.task.optimizer.bytes_per_run)
+        self._at_once = max(runs, _TRIAL_BYTES // problem.task.bytes_per_run)
         self._width = sizing.tile_width(problem.task, min(runs * _CANDIDATES, self._at_once))
         self._kept: Job | None = None
 
@@ -148,7 +148,7 @@ def _standings(job: Job) -> np.ndarray:
 
 
 def _final_scores(job: Job) -> np.ndarray:
-    ending = conclude(job).ending
+    ending = ending_of(job)
     scores = ending.loss if ending.validation_loss is None else ending.validation_loss
     failed = fit.is_among(ending.stop, (*DIVERGED, Stop.PRUNED)) | np.isnan(scores)
     return np.where(failed, np.inf, scores)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,24 +13,26 @@ import numpy as np
 from gdjax._devices import Placement
 from gdjax._host import identity
 from gdjax._host.checkpoint import schema
-from gdjax._host.checkpoint.migrate import migrated
 from gdjax._host.checkpoint.saves import Saves
 from gdjax._host.checkpoint.schema import StoredJob
+from gdjax._host.checkpoint.stored import Stored, packed, read_save, with_prefix
+from gdjax._host.conclude import ending_of
 from gdjax._host.job import Job
 from gdjax._host.resume import SavedWork, carry_on
+from gdjax._problem.grid import Grid
 from gdjax._result.errors import SaveError
-from gdjax._tracing.fingerprint import digest
 
 SAVE_SECONDS = 3.0
 _WORK_PER_SAVE = 30  # times as long as the last save took
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, placement: Placement, *, prunes: bool) -> None:
+    def __init__(self, folder: Path, placement: Placement, grid: Grid, *, prunes: bool) -> None:
         first_host = placement.devices[0].process_index
         self._writes = not placement.spans_hosts or jax.process_index() == first_host
         self._saves = Saves(folder)
         self._folder, self._placement, self._prunes = folder, placement, prunes
+        self._grid = grid
         self._name = f"The checkpoint in {folder}"
         self._digests: list[dict[str, Any]] = []
         self._saved_at: list[Any] = []
@@ -73,21 +74,16 @@ class Checkpoint:
         if not self._digests or _position(jobs) == self._saved_at:
             return
         began = time.monotonic()
-        entries = []
-        arrays: dict[str, np.ndarray] = {}
-        for number, (job, digests) in enumerate(zip(jobs, self._digests, strict=True)):
-            entry, named = _stored(job, digests)
-            entries.append(entry)
-            arrays |= {f"job{number}-{name}": x for name, x in named.items() if x.size}
+        pairs = zip(jobs, self._digests, strict=True)
+        stored = [_stored(job, digests, self._grid) for job, digests in pairs]
         if self._writes:
-            header = json.dumps({"format": schema.FORMAT, "jobs": entries}).encode()
-            self._write(arrays | {"header": np.frombuffer(header, np.uint8)})
+            self._write(Stored(stored, any(axis.title for axis in self._grid.values())))
         self._saved_at, now = _position(jobs), time.monotonic()
         self._due = now + max(SAVE_SECONDS, _WORK_PER_SAVE * (now - began))
 
-    def _write(self, arrays: dict[str, np.ndarray]) -> None:
+    def _write(self, stored: Stored) -> None:
         try:
-            self._saves.write(arrays | {"checksum": _checksum(arrays)})
+            self._saves.write(packed(stored))
         except (OSError, ValueError) as error:
             raise SaveError(
                 f"Could not save to {self._folder}: is the disk full or read-only? Any earlier "
@@ -100,37 +96,16 @@ class Checkpoint:
         latest = self._saves.latest()
         if self._placement.agree(latest) != latest:
             raise ValueError(f"{self._folder} must be one folder that all hosts share.")
-        if not latest:
-            return []
-        try:
-            arrays = self._saves.read(latest)
-            if not np.array_equal(arrays.pop("checksum"), _checksum(arrays)):
-                raise ValueError("its checksum does not match")
-            header = json.loads(arrays["header"].tobytes())
-        except Exception as error:  # Orbax and TensorStore raise many kinds.
-            raise ValueError(
-                f"{self._name} is damaged ({error!s:.200}). Nothing was changed. Restore "
-                f"{self._saves.path(latest).name} from a backup, or give another folder to "
-                "start again."
-            ) from error
-        if header["format"] > schema.FORMAT:
-            raise ValueError(
-                f"{self._name} has format {header['format']}, and this gdjax reads up to "
-                f"{schema.FORMAT}. Upgrade gdjax."
-            )
-        return [
-            migrated(StoredJob(entry, _with_prefix(arrays, f"job{number}-")), header["format"])
-            for number, entry in enumerate(header["jobs"])
-        ]
+        return read_save(self._saves, latest, self._name).jobs if latest else []
 
     def _refuse_another_problem(
         self, job: Job, stored: StoredJob, digests: Mapping[str, Any]
     ) -> None:
         problem = job.problem
         identity.refuse_other_facts(self._name, stored.entry["facts"], identity.facts(problem))
-        now = _with_prefix(schema.named_settings(problem.members, problem.settings), "grid-")
+        now = with_prefix(schema.named_settings(problem.members, problem.settings), "grid-")
         # Format 1 has no positions.
-        then = {"position": problem.members} | _with_prefix(stored.arrays, "grid-")
+        then = {"position": problem.members} | with_prefix(stored.arrays, "grid-")
         if then.keys() != now.keys() or not all(
             np.array_equal(then[name], now[name], equal_nan=True) for name in now
         ):
@@ -144,24 +119,32 @@ class Checkpoint:
         except KeyError:
             raise identity.mismatch(self._name, "its optimizer or its grid differs") from None
         errors = {int(run): error for run, error in stored.entry["errors"].items()}
-        return SavedWork(*work, stored.entry["width"], errors, stored.entry["facts"])
+        epoch_ends = stored.arrays.get("epoch_ends", np.zeros(0, np.int32))
+        return SavedWork(*work, stored.entry["width"], errors, stored.entry["facts"], epoch_ends)
 
 
-def _stored(job: Job, digests: Mapping[str, Any]) -> StoredJob:
-    runs = job.runs
-    saved = SavedWork.of(job, job.runner.score(runs.settings, runs.scored_params).loss)
-    entry = {"width": saved.width, "errors": saved.errors, "facts": saved.facts, "digests": digests}
-    settings = schema.named_settings(job.problem.members, runs.settings)
-    return StoredJob(entry, settings | schema.named_work(runs, saved.records, saved.loss))
+def _stored(job: Job, digests: Mapping[str, Any], grid: Grid) -> StoredJob:
+    ending, members = ending_of(job), job.problem.members
+    saved = SavedWork.of(job, ending.end_loss)
+    grid_values, chosen_values = schema.named_grid_values(grid, members)
+    entry = {
+        "width": saved.width,
+        "errors": saved.errors,
+        "facts": saved.facts,
+        "digests": digests,
+        "takes_step": job.problem.task.takes_step,
+        "settings": grid_values,
+    }
+    arrays = {
+        **schema.named_settings(members, saved.runs.settings),
+        **chosen_values,
+        **schema.named_work(saved.runs, ending.records, saved.loss),
+        **schema.named_ending(ending),
+        "epoch_ends": saved.epoch_ends,
+    }
+    return StoredJob(entry, arrays)
 
 
 def _position(jobs: Sequence[Job]) -> list[Any]:
-    return [(int(job.steps_done.max()), len(job.alive)) for job in jobs]
-
-
-def _with_prefix(arrays: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
-    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
-
-
-def _checksum(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-    return np.frombuffer(bytes.fromhex(digest(arrays[k] for k in sorted(arrays))), np.uint8)
+    steps = [int(job.steps_done.max()) for job in jobs]
+    return [(x, len(job.alive), x == job.runner.budget) for x, job in zip(steps, jobs, strict=True)]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,15 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from gdjax._cache import Cache
-from gdjax._core.task import Context, Task
-from gdjax._data import columns
-from gdjax._data.data import Data
+from gdjax._core.task import ByShape, Context
+from gdjax._data import columns, sparse
+from gdjax._data.batches import Stack
+from gdjax._data.data import Data, place
+from gdjax._data.feed import Feed
 from gdjax._data.source import Source, stacked
 from gdjax._problem.guards.ranges import SUMS, Hazard, Hazards, Origin
 from gdjax._problem.guards.rehearsal import HARMLESS, MATTERS, Incident, rehearse
+from gdjax._problem.problem import Problem
 from gdjax._tracing import jax_settings
 from gdjax._tracing.raised import RunError, catching_run_errors
-from gdjax._tracing.traced import Traced
+from gdjax._tracing.traced import Traced, batch_key, shape_of
 from gdjax._types import Function, Leaves
 
 _GROUP_ELEMENTS = 2**20
@@ -49,23 +52,78 @@ class Start(NamedTuple):
     """That of any one run."""
 
     params: Leaves
+    state: Leaves
     keywords: dict[str, Any]
     jitters: Sequence[bool]  # for each array, whether training moves it
 
 
-def readings(
-    task: Task, metrics: Iterable[str], sources: Sequence[Source], held_out: Sequence[Source]
-) -> Iterator[Reading]:
-    yield Reading("the loss", next(iter(task.step_loss.values())), task.data, sources)
-    if task.validation_loss:
-        yield Reading("validation_loss", task.validation_loss, task.validation, held_out)
-    elif task.validation:
-        rows = task.batching.sizes_in(task.validation.rows)[0]
-        yield Reading("the loss", task.score_loss[rows], task.validation, held_out)
-    for name, metric in zip(metrics, task.metrics, strict=True):
-        yield Reading(
-            f"metrics[{name!r}]", metric, task.validation or task.data, held_out or sources
+def integer_checks(problem: Problem) -> Iterator[IntegerCheck]:
+    """One for each function that may misread an integer."""
+    readings = (reading for reading in _readings(problem) if reading.function.uses_integers)
+    return filter(None, (IntegerCheck.if_needed(reading, _start(problem)) for reading in readings))
+
+
+def refuse_misread_batches(problem: Problem, feed: Feed, stack: Stack) -> None:
+    """For batches of an iterable, before any step takes them."""
+    shapes = list(map(shape_of, stack.batch(stack.first)))
+    with problem.task.placement.precision():
+        function = problem.functions.loss.trace(shapes, training=True)
+    if not function.uses_integers:
+        return
+
+    def check_for(source: Source) -> IntegerCheck | None:
+        return IntegerCheck.if_needed(
+            Reading("the loss", function, None, [source]), _start(problem)
         )
+
+    def refuse(check: IntegerCheck | None, source: Source) -> None:
+        if check:
+            data = place([source], problem.task.placement)
+            reading = check.reading._replace(data=data, sources=[source])
+            dataclasses.replace(check, reading=reading).refuse()
+
+    def joined(batches: Any) -> Source:
+        arrays = [array[batches] for array in stack.arrays]
+        rows = [x.reshape(len(x) * x.shape[1], *x.shape[2:]) for x in arrays]
+        return feed.source(stack, stack.first)._replace(arrays=rows)
+
+    if check := check_for(joined(slice(stack.length))):
+        # Batches repeat to fill one of a few lengths, so that few rehearsals are compiled.
+        length = min(len(stack.arrays[0]), 8 ** math.ceil(math.log(stack.length, 8)))
+        try:
+            refuse(check, joined(np.arange(length) % stack.length))
+        except ValueError:  # Now find which batch it is.
+            for step in range(stack.first, stack.end):
+                refuse(check_for(source := feed.source(stack, step)), source)
+            raise
+
+
+def _start(problem: Problem) -> Start:
+    starts, has_gradient = problem.starts, problem.task.optimizer.traits.has_gradient
+    params, state, keywords = jax.tree.map(
+        lambda x: x[0], (starts.params, starts.state, problem.settings.loss)
+    )
+    return Start(params, state, keywords, list(has_gradient))
+
+
+def _readings(problem: Problem) -> Iterator[Reading]:
+    task, training = problem.task, (problem.task.data, problem.sources)
+    scored = (task.validation, problem.validation_sources) if task.validation else training
+
+    def reading(name: str, function: ByShape, data: Any, sources: Sequence[Source]) -> Reading:
+        # The trace for the most rows of these data, and the most sparse entries.
+        is_cut = name == "the loss" and data
+        rows = task.batching.sizes_in(data.rows)[0] if is_cut else data.rows if data else 0
+        batch = data.shapes_for_loss(rows)[-1] if data else []
+        return Reading(name, function[batch_key(batch)], data, sources)
+
+    yield reading("the loss", task.step_loss, *training)
+    if task.validation_loss:
+        yield reading("validation_loss", task.validation_loss, *scored)
+    elif task.validation:
+        yield reading("the loss", task.score_loss, *scored)
+    for name, metric in zip(problem.arguments.metrics, task.metrics, strict=True):
+        yield reading(f"metrics[{name!r}]", metric, *scored)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,8 +136,6 @@ class IntegerCheck:
     @classmethod
     def if_needed(cls, reading: Reading, start: Start) -> IntegerCheck | None:
         """None if the limits of the integers show that nothing can go wrong."""
-        if not reading.function.uses_integers:
-            return None
         sources = reading.sources
         arrays = list(sources[0].arrays) if sources else []
         if len(sources) > 1:
@@ -94,9 +150,9 @@ class IntegerCheck:
         return cls(reading, hazards, search.origins, start) if hazards else None
 
     @property
-    def inputs(self) -> tuple[Leaves, Leaves | None, Start]:
+    def inputs(self) -> tuple[Leaves, Any, Start]:
         data = self.reading.data
-        return self.reading.function.captured, data and data.arrays, self.start
+        return self.reading.function.captured, data and (data.arrays, data.matrices), self.start
 
     def refuse(self) -> None:
         """Raises if an integer is misread."""
@@ -163,7 +219,7 @@ class IntegerCheck:
         """It may be kept, so it holds none of the arrays."""
         function, data = self.reading.function, self.reading.data
         bare = dataclasses.replace(function, captured=[])
-        bare_data = data and dataclasses.replace(data, arrays=[])
+        bare_data = data and dataclasses.replace(data, arrays=[], matrices={})
         return functools.partial(_rehearse_batches, bare, bare_data, self.hazards)
 
     def _explain(self, dataset: int, rows: np.ndarray, shape: tuple[int, ...]) -> str:
@@ -218,7 +274,7 @@ def _rehearse_batches(
     data: Data | None,
     hazards: Sequence[Hazard],
     captured: Leaves,
-    arrays: Leaves,
+    arrays: Any,
     start: Start,
     dataset: jax.Array,
     batches: jax.Array,
@@ -226,14 +282,17 @@ def _rehearse_batches(
 ) -> tuple[list[Incident], jax.Array]:
     function, rows = dataclasses.replace(function, captured=captured), []
     if data:
-        taken = dataclasses.replace(data, arrays=arrays).take(dataset, batches.ravel())
+        data = dataclasses.replace(data, arrays=arrays[0], matrices=arrays[1])
+        taken = data.take(dataset, batches.ravel())
         rows = [x.reshape(*batches.shape, *x.shape[1:]) for x in taken]
     params = list(map(_jittered, start.params, start.jitters, strict=True))
-    takes_key = function.arguments[2].key is not None
-    context = Context(start.keywords, jax.random.key(0) if takes_key else None)
+    context = Context(start.keywords, start.state, jnp.int32(0), jax.random.key(0))
 
     def for_batch(batch: Any, slopes: bool) -> Any:
-        return rehearse(function, hazards, (params, batch[1], context), chosen, slopes=slopes)
+        top = sparse.rungs(data.matrices, batches.shape[1])[-1] if data else 0
+        unpacked = data.unpacked(dataset, batch[1], top) if data else []
+        arguments = params, unpacked, context.only_for(function)
+        return rehearse(function, hazards, arguments, chosen, slopes=slopes)
 
     try:
         return jax.lax.map(functools.partial(for_batch, slopes=True), (batches, rows))

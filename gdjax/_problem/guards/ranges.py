@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gdjax._data.source import pieces
+from gdjax._data.sparse import is_sparse
 from gdjax._tracing.flow import Flow, Place
 from gdjax._tracing.traced import Traced, has_tracer
 
@@ -130,7 +131,9 @@ class Hazards(Flow[_Range]):
         self.as_floats: set[int] = set()  # the data's integer arrays that are turned into floats
         self._overflows: dict[Place, Hazard] = {}
         params: list[_Range | None] = [None] * len(function.arguments[0])
-        batch = [self._read(Origin(leaf, array)) for leaf, array in enumerate(data)]
+        batch: list[_Range | None] = []
+        for leaf, (array, shape) in enumerate(zip(data, function.arguments[1], strict=True)):
+            batch += [None, None] if is_sparse(shape) else [self._read(Origin(leaf, array))]
         self.follow(function.jaxpr, function.captured, [*params, *batch])
 
     def constant(self, value: Any, *, captured: bool) -> _Range | None:

@@ -1,0 +1,172 @@
+"""Feeds an iterable's batches to the runs, a window at a time, while a thread reads ahead."""
+
+import collections
+import dataclasses
+import itertools
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax._core.loop import Window
+from gdjax._core.state import NEVER
+from gdjax._data.batches import BatchReader, Stack
+from gdjax._data.source import Source
+from gdjax._devices import Placement
+from gdjax._tracing.traced import shape_of
+from gdjax._types import PyTree
+
+_STACKS_AHEAD = 2
+_STACKS_KEPT = 2  # `rewind` may go back into the one before the present
+
+
+@dataclasses.dataclass
+class Bookmark:
+    """Where a call left a one-shot iterator, in case a later call is given the very same one."""
+
+    iterator: Callable[[], Any] = lambda: None  # gives it, or None once it is gone
+    step: int = 0  # of its next batch, or of the first that was read but not used
+    unused: list[PyTree] = dataclasses.field(default_factory=list)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Bookmark, ()
+
+
+class Feed:
+    """It is also the core's `Calendar`, as far as it has read: no pass says its length ahead."""
+
+    def __init__(
+        self,
+        iterable: Iterable[Any],
+        *,
+        spreads_lists: bool,
+        steps: int | None,
+        epochs: int | None,
+        record_every: int | None,
+        placement: Placement,
+        earlier: Bookmark | None,
+    ) -> None:
+        self.bookmark, first_step = Bookmark(_weakly(iterable)), 0
+        if earlier and earlier.iterator() is iterable:
+            iterable, first_step = itertools.chain(earlier.unused, iterable), earlier.step
+        self._reader = BatchReader(
+            iterable,
+            "data",
+            spreads_lists=spreads_lists,
+            steps=steps,
+            passes=epochs,
+            first_step=first_step,
+        )
+        self.first_step = first_step
+        self.budget = steps if steps is not None else int(NEVER) - 1 if epochs else 0
+        self.is_dry = False  # whether it has ended before the budget
+        self.epoch_ends = np.zeros(0, np.int32)
+        self._epochs, self._record_every, self._placement = epochs, record_every, placement
+        self._known_until = 0  # the step up to which `epoch_ends` is complete
+        self._kept: collections.deque[tuple[Stack, Window]] = collections.deque(maxlen=_STACKS_KEPT)
+        self._ahead: collections.deque[Future[Stack | None]] = collections.deque()
+        self._pool: ThreadPoolExecutor | None = ThreadPoolExecutor(1)
+        self._x64 = jax.config.jax_enable_x64  # may be set for this thread alone
+
+    def begin(self) -> None:
+        """Read the first batch, from which the problem takes its shapes."""
+        self._read_ahead(1)
+        if not (stack := self._ahead[0].result()):
+            raise ValueError(
+                "data is empty: it gave no batches. A generator is used up after one pass, so "
+                "make a new one for each call."
+            )
+        self.first_batch = self._reader.source([x[0].copy() for x in stack.arrays], stack.first)
+        self.first_window = jax.tree.map(shape_of, self._window(stack))
+
+    def read_to(self, step: int) -> Stack | None:
+        """Move on to the stack that holds the batch of `step`. None if there is no such batch."""
+        while step < self.budget and not (self._kept and step < self._kept[-1][0].end):
+            self._read_ahead(1 + _STACKS_AHEAD)
+            if not (stack := self._ahead[0].result()):
+                self.is_dry = self._reader.is_dry
+                self.budget = self.budget if self.is_dry else self._known_until
+                return None
+            ends = [end for end in stack.epoch_ends if end > self._known_until]
+            self.epoch_ends = np.append(self.epoch_ends, np.array(ends, np.int32))
+            self._known_until = max(self._known_until, stack.end)
+            self._kept.append((stack, self._window(stack)))
+            self._ahead.popleft()
+        return self.kept(step)[0] if step < self.budget else None
+
+    def kept(self, step: int) -> tuple[Stack, Window]:
+        return next(pair for pair in self._kept if step < pair[0].end)
+
+    def kept_batch(self, step: int) -> Source | None:
+        stacks = (stack for stack, _ in self._kept if stack.first <= step < stack.end)
+        return next((self.source(stack, step) for stack in stacks), None)
+
+    def source(self, stack: Stack, step: int) -> Source:
+        return self._reader.source(stack.batch(step), step)
+
+    def restore(self, epoch_ends: np.ndarray, step: int) -> None:
+        """Take the calendar of saved work that has come to `step`."""
+        if step >= self._known_until:
+            self.epoch_ends, self._known_until = epoch_ends, step
+        if self._epochs and len(epoch_ends) >= self._epochs:
+            self.budget = int(epoch_ends[self._epochs - 1])
+
+    def close(self, used: int = 0) -> None:
+        """End the thread. `used` are the steps that were taken."""
+        if not (pool := self._pool):
+            return
+        self._reader.cancelled.set()
+        self._pool, held = None, pool.submit(self._reader.close)
+        pool.shutdown()
+        stacks = [stack for stack, _ in self._kept]
+        stacks += filter(None, (x.result() for x in self._ahead if not x.exception()))
+        if self._reader.is_one_shot and stacks:
+            self.bookmark.step = max(used, stacks[0].first)
+            sources = (
+                self.source(stack, step)
+                for stack in stacks
+                for step in range(max(used, stack.first), stack.end)
+            )
+            batches = [source.structure.unflatten(source.arrays) for source in sources]
+            self.bookmark.unused = batches + held.result()
+        else:
+            self.bookmark.iterator = lambda: None
+
+    def epochs_in(self, steps: Any) -> Any:
+        return (np.searchsorted(self.epoch_ends, steps) + 1) * (steps > 0)
+
+    def entries_done(self, steps: Any) -> Any:
+        if self._record_every:
+            return steps // self._record_every
+        return np.searchsorted(self.epoch_ends, steps, side="right")
+
+    def step_of(self, entry: Any) -> Any:
+        if self._record_every:
+            return np.minimum(np.int64(self._record_every) * entry, NEVER).astype(np.int32)
+        steps = np.concatenate([[0], self.epoch_ends, [NEVER]], dtype=np.int32)
+        return steps.take(entry, mode="clip")
+
+    def _read_ahead(self, stacks: int) -> None:
+        def read() -> Stack | None:
+            with jax.enable_x64(self._x64):
+                return self._reader.read()
+
+        while self._pool and len(self._ahead) < stacks:
+            self._ahead.append(self._pool.submit(read))
+
+    def _window(self, stack: Stack) -> Window:
+        entries = self.entries_done(stack.first + np.arange(len(stack.arrays[0]))) + 1
+        window = Window(
+            stack.arrays, np.int32(stack.first), entries.astype(np.int32), self.step_of(entries)
+        )
+        return jax.tree.map(self._placement.put, window)
+
+
+def _weakly(iterator: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(iterator)
+    except TypeError:  # Such as a `zip`.
+        return lambda: iterator

@@ -58,25 +58,47 @@ CALLS = {
 }
 
 
+def stateful_loss(params, X, y, *, state, step):
+    value = loss(params, X, y, 1e-3 * step)
+    return value, {"mean": 0.9 * state["mean"] + 0.1 * value}, {"worst": errors(params, X, y).max()}
+
+
+# Formats 1 and 2 have no such call.
+NEWER_CALLS = {
+    "stateful loader": {
+        "loss": stateful_loss,
+        "data": [(_X[first : first + 10], _y[first : first + 10]) for first in range(0, 50, 10)],
+        "state": {"mean": 0.0},
+        "batch_size": None,
+        "learning_rate": 0.05,
+        "validation_data": HELD_OUT,
+        "record_every": 7,
+        "patience": 3,
+        "min_delta": 1e-3,
+    },
+}
+
+
 def call(name, steps=STEPS, **changes):
     """Gives a list of results."""
-    options = {"batch_size": 8, "steps": steps} | CALLS[name] | changes
+    options = {"loss": loss, "params": START, "data": DATA, "batch_size": 8, "steps": steps}
+    options |= (CALLS | NEWER_CALLS)[name] | changes
     if "grid" not in options:
-        return [gd.minimize(loss, START, DATA, **options)]
+        return [gd.minimize(**options)]
     options = {key: x for key, x in options.items() if key not in options["grid"]}
-    return list(gd.sweep(loss, START, DATA, **options))
+    return list(gd.sweep(**options))
 
 
 def contents(runs):
     """All that a user can read from these results, by name."""
-    fields = ("steps", "params", "loss", "validation_loss", "history", "trajectory")
+    fields = ("steps", "params", "state", "loss", "validation_loss", "history", "trajectory")
     tree = [{name: getattr(run, name) for name in fields} | {"status": run.status} for run in runs]
     return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        for name in CALLS:
+        for name in CALLS | NEWER_CALLS:
             runs = call(name, checkpoint=Path(folder, name))
             np.savez(Path(folder, f"{name}.npz"), **contents(runs))
         for note in Path(folder).rglob("commit_success.txt"):

@@ -95,7 +95,7 @@ def assert_same_run(actual, expected, rtol=0.0, atol=0.0):
         expected.steps,
         expected.epochs,
     )
-    fields = ("params", "loss", "validation_loss", "history", "trajectory")
+    fields = ("params", "state", "loss", "validation_loss", "history", "trajectory")
     assert_close(
         *([getattr(run, name) for name in fields] for run in (actual, expected)), rtol, atol
     )

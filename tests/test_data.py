@@ -1,5 +1,7 @@
 """Data as users hold it gives the result of clean arrays, or a message that names the cause."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -94,7 +96,14 @@ def test_validation_columns_are_matched_by_name():
         ((FRAME.assign(c="inland"), y), "column 'c' holds text.*get_dummies"),
         ((FRAME.assign(c=pd.Timestamp("2020-01-01")), y), "column 'c' holds a datetime"),
         (([[1, "2", 3]], [1]), "column 1 holds text"),
-        ((scipy.sparse.csr_array(X), y), "sparse"),
+        ((scipy.sparse.csr_array(with_value(X, (41, 2), np.nan)), y), "2 holds nan in row 41"),
+        ((X, scipy.sparse.coo_array(y)), r"data\[1\] is sparse, so it must be a matrix"),
+        (((row for row in X), y), r"data\[0\] .* got a generator .* Join several with zip"),
+        ("houses.csv", "read it first"),
+        (regression, "got a function .* Call it"),
+        (types.MappingProxyType({"X": X}), r"Pass dict\(...\) of it"),
+        (({1, 2}, y), "A set has no order"),
+        (object(), "Wrap a data set of single rows in a loader"),
         ((with_value(X, (41, 2), np.nan), y), r"data\[0\], column 2 holds nan in row 41"),
         ((X, with_value(y, 49, np.inf)), r"data\[1\] holds inf in row 49"),
         ((FRAME.convert_dtypes().mask(X[7, 1] == FRAME), y), "column 'b' holds nan in row 7"),

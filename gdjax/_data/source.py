@@ -89,7 +89,10 @@ def read(data: PyTree, name: str, before: Source | None = None) -> Source:
 
 
 def flatten(data: PyTree) -> tuple[list[Any], Any]:
-    return jax.tree.flatten(data, lambda node: _is_nested_list(node) or sparse.is_sparse(node))
+    def is_leaf(node: Any) -> bool:
+        return _is_nested_list(node) or sparse.is_sparse(node) or isinstance(node, Iterator)
+
+    return jax.tree.flatten(data, is_leaf)
 
 
 def _is_plainly_like(data: PyTree, other: Source) -> bool:

@@ -136,10 +136,10 @@ def _chunks(job: Job, target: int, on_entry: Callable[[Job], None] | None) -> It
         return
     calendar = job.problem.calendar
     while job.step < target and len(job.alive):
-        entry_end = int(calendar.step_of(calendar.entries_done(job.step) + 1))
-        yield from job.run_to(min(target, entry_end))
-        if job.step == entry_end:
+        done = calendar.entries_done(job.step)
+        if job.step == calendar.step_of(done):  # Restored work may stand at one too.
             on_entry(job)
+        yield from job.run_to(min(target, int(calendar.step_of(done + 1))))
 
 
 def _fed(jobs: Sequence[Job], feed: Feed, target: int) -> Iterator[int]:

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -49,8 +49,12 @@ class Axis:
     def varies(self) -> bool:
         if isinstance(self.values, np.ndarray):
             return len(self.values) > 1
-        first = list(map(identity, jax.tree.leaves(self.values[0])))
-        return any(list(map(identity, jax.tree.leaves(x))) != first for x in self.values[1:])
+        kinds = (
+            list(map(identity, jax.tree.leaves(value, lambda node: isinstance(node, Iterator))))
+            for value in self.values
+        )
+        first = next(kinds)
+        return any(kind != first for kind in kinds)
 
 
 # By full name: an argument's, `optimizer.<keyword>` or `loss.<keyword>`.

@@ -174,7 +174,7 @@ class _Builder:
         sizes = self.grid["batch_size"]
         problem = self._problem(members, traced_names, sizes[members[0]])
         largest = None if None in sizes.values else max(sizes.values)
-        if problem.task.batching.size in (0, largest):
+        if problem.task.batching.size in (0, largest) or self.arguments.feed:
             return problem
         common_task = self._problem(members, traced_names, largest).task
         return dataclasses.replace(problem, common_task=common_task)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gdjax._data.columns import is_on_disk
+from gdjax._data.source import flatten
 from gdjax._devices import InheritedPlacement
 from gdjax._host import sizing
 from gdjax._problem.arguments import Arguments
@@ -60,7 +61,7 @@ def _refuse_what_needs_the_host(arguments: Arguments, for_the_host: dict[str, An
     given["learning_rate='auto'"] = isinstance(arguments.learning_rate, str)
     for name in ("data", "validation_data"):
         data = getattr(arguments, name)
-        given[f"A file as {name}"] = any(map(is_on_disk, jax.tree.leaves(data)))
+        given[f"A file as {name}"] = any(map(is_on_disk, flatten(data)[0]))
         given[f"An iterable as {name}"] = holds_batches(data, arguments.loss)
     if refused := [name for name, is_given in given.items() if is_given]:
         raise TypeError(

@@ -19,22 +19,27 @@ _DRAWN_PARAMETERS = 64
 
 
 def history(runs: Result | Sweep, ax: Axes | None = None) -> Axes:
-    """Training loss (solid) and validation loss (dashed) against epoch."""
+    """Training loss (solid) and validation loss (dashed) against epoch, or step if it is recorded."""
     ax = style.axes(ax)
     drawn = style.lines(runs, ax)
     shared, is_sweep = bool(ax.lines), isinstance(runs, Sweep)
     validates = "validation_loss" in drawn[0].result.history
-    curves = []
+    by_step, curves = next(iter(drawn[0].result.history)) == "step", []
     for line in drawn:
         training, validation = (
             line.result.history["loss"],
             line.result.history.get("validation_loss"),
         )
         look = line.look | {"linewidth": 1 if len(drawn) > 10 else 1.5}
-        ax.plot(training.astype(float), label=line.label or "training", **look)
+        time = line.result.history["step"] if by_step else np.arange(len(training))
+        ax.plot(time, training.astype(float), label=line.label or "training", **look)
         if validation is not None:
             ax.plot(
-                validation.astype(float), "--", label=None if is_sweep else "validation", **look
+                time,
+                validation.astype(float),
+                "--",
+                label=None if is_sweep else "validation",
+                **look,
             )
         curves.append(np.column_stack([x for x in (training, validation) if x is not None]).ravel())
     visible = style.in_view(curves, drawn)
@@ -42,7 +47,7 @@ def history(runs: Result | Sweep, ax: Axes | None = None) -> Axes:
         ax.set_yscale("log")
     if any(line.wild for line in drawn) and not shared:
         style.limit_y(ax, visible)
-    ax.set(xlabel="epoch", ylabel="loss")
+    ax.set(xlabel="step" if by_step else "epoch", ylabel="loss")
     ax.xaxis.get_major_locator().set_params(integer=True)
     keys = [style.key("training"), style.key("validation", linestyle="--")]
     style.legend(ax, drawn, *(keys if is_sweep and validates else []))

@@ -5,11 +5,12 @@ import os
 
 import jax
 
-from benchmarks import choosing, overheads, race, transformed
+from benchmarks import choosing, models, overheads, race, transformed
 from benchmarks.workloads import SUITES
 
 OTHER_SUITES = {
     "choosing": choosing.report,
+    "models": models.report,
     "overheads": overheads.report,
     "transformed": transformed.report,
 }

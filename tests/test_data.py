@@ -100,7 +100,7 @@ def test_validation_columns_are_matched_by_name():
         ((X, scipy.sparse.coo_array(y)), r"data\[1\] is sparse, so it must be a matrix"),
         (((row for row in X), y), r"data\[0\] .* got a generator .* Join several with zip"),
         ("houses.csv", "read it first"),
-        (regression, "got a function .* Call it"),
+        (fit, "got a function .* Call it"),
         (types.MappingProxyType({"X": X}), r"Pass dict\(...\) of it"),
         (({1, 2}, y), "A set has no order"),
         (object(), "Wrap a data set of single rows in a loader"),

@@ -72,9 +72,9 @@ def test_optimizer_state_goes_on_with_other_data_as_optax_would():
     second = fit(HELD_OUT, first.params, optimizer_state=first.optimizer_state, **options)
 
     adam = optax.adam(options["learning_rate"])
-    params, state = START, adam.init(START)
+    params, state, slope = START, adam.init(START), jax.jit(jax.grad(plain_loss))
     for data in [DATA] * 20 + [HELD_OUT] * 20:
-        updates, state = adam.update(jax.jit(jax.grad(plain_loss))(params, *data), state)
+        updates, state = jax.jit(adam.update)(slope(params, *data), state)
         params = optax.apply_updates(params, updates)
     assert_close((second.params, second.optimizer_state), (params, state), 1e-3, 1e-5)
 

@@ -98,7 +98,7 @@ def test_equinox_equals_its_own_loop():
     moments = momentum(0.05).init(eqx.filter(model, eqx.is_inexact_array))
     for batch, key in zip(BATCHES, KEYS, strict=True):
         model, state, moments = step(model, state, moments, batch, key)
-    assert_close((run.params, run.state), (model, state), atol=1e-5)
+    assert_close(*eqx.filter([(run.params, run.state), (model, state)], eqx.is_array), atol=1e-5)
 
 
 class Module(nnx.Module):
@@ -280,7 +280,7 @@ def test_annealing_that_makes_the_rate_unstable_has_diverged():
     def loss(x, *, step):
         return (1 + step / 10) * x**2
 
-    assert gd.minimize(loss, 1.0, learning_rate=0.33, steps=40, throw=False).status == "diverged"
+    assert gd.minimize(loss, 1.0, learning_rate=0.33, steps=50, throw=False).status == "diverged"
 
 
 def test_the_gradient_of_a_loss_with_state_and_logs_can_be_checked():

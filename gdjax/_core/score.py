@@ -103,7 +103,8 @@ def grouping(task: Task, data: Batches | None) -> tuple[int, int]:
     losses = (loss for loss in task.score_loss.values() if rows_in(loss.arguments[1]) == size)
     loss, batches = max(losses, key=lambda loss: loss.elements), data.rows // size
     budget = 4 * data.stream_elements if data.stream_elements else _GROUP_ELEMENTS
-    elements = loss.elements + size * data.row_elements * (4 if data.stream_elements else 1)
+    batch_elements = sum(array.size for array in jax.tree.leaves(loss.arguments[1]))
+    elements = loss.elements + batch_elements * (4 if data.stream_elements else 1)
     groups = batches if loss.calls_python else min(batches, math.ceil(batches * elements / budget))
     group = math.ceil(batches / groups)
     return group, math.ceil(batches / group)

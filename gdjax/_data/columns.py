@@ -36,12 +36,17 @@ def column_names(source: Any) -> tuple[Any, ...] | None:
     return None
 
 
+def is_sparse(node: Any) -> bool:
+    """SciPy's or JAX's."""
+    return hasattr(type(node), "tocsr") or hasattr(type(node), "nse")
+
+
 def is_on_disk(array: Any) -> bool:
     """Whether it reads rows on demand, as a memory map or an h5py data set does."""
     if isinstance(array, np.ndarray):
         return isinstance(array, np.memmap) and array.filename is not None
     indexable = hasattr(array, "shape") and hasattr(array, "__getitem__")
-    is_table = hasattr(array, "to_numpy") or hasattr(array, "tocsr")
+    is_table = hasattr(array, "to_numpy") or is_sparse(array)
     in_memory = isinstance(array, jax.Array | np.generic) or is_table
     dtype = getattr(array, "dtype", None)
     return indexable and not in_memory and isinstance(dtype, np.dtype) and dtype.kind in "biufc"

@@ -66,7 +66,7 @@ def read(data: PyTree, name: str, before: Source | None = None) -> Source:
     if not leaves:
         raise ValueError(f"{name} holds no arrays: got {data!r:.80}.")
     names = [name + path for path in _paths(structure)]
-    matrices = {i: sparse.to_csr(x, names[i]) for i, x in enumerate(leaves) if sparse.is_sparse(x)}
+    matrices = {i: sparse.to_csr(x, names[i]) for i, x in enumerate(leaves) if columns.is_sparse(x)}
     arrays = [
         sparse.spans(matrices[i]) if i in matrices else columns.to_array(leaf, names[i])
         for i, leaf in enumerate(leaves)
@@ -90,7 +90,7 @@ def read(data: PyTree, name: str, before: Source | None = None) -> Source:
 
 def flatten(data: PyTree) -> tuple[list[Any], Any]:
     def is_leaf(node: Any) -> bool:
-        return _is_nested_list(node) or sparse.is_sparse(node) or isinstance(node, Iterator)
+        return _is_nested_list(node) or columns.is_sparse(node) or isinstance(node, Iterator)
 
     return jax.tree.flatten(data, is_leaf)
 

@@ -24,11 +24,6 @@ _SLACK = 1.25  # over the entries of a typical batch
 _GROWTH = 4  # from one capacity to the next
 
 
-def is_sparse(node: Any) -> bool:
-    """SciPy's or JAX's."""
-    return hasattr(node, "tocsr") or hasattr(node, "nse")
-
-
 def to_csr(matrix: Any, name: str) -> Any:
     """SciPy's compressed rows, with each entry once."""
     import scipy.sparse
@@ -143,7 +138,7 @@ def resized(batch: Leaves, rows: int) -> Leaves:
     """The shapes of a batch like this, with another row count."""
     return [
         _matrix(x.data, x.indices, (rows, x.shape[1]))
-        if is_sparse(x)
+        if columns.is_sparse(x)
         else shape_of(x, (rows, *x.shape[1:]))
         for x in batch
     ]

@@ -89,7 +89,8 @@ class _Tracer:
         # A state that starts as a plain 0 may turn into a float or an array, and a loop's may not.
         for _ in range(_MOST_WIDENINGS):
             init, updates = trace(_NAME, self._init, self.shapes, self.floats), self._updates()
-            if (widened := jax.tree.map(_holding, self.state, self.next_state)) == self.state:
+            widened = jax.tree.map(_holding, self.state, self.next_state)
+            if jax.tree.leaves(widened) == jax.tree.leaves(self.state):
                 break
             self.state = widened
         else:

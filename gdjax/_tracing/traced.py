@@ -60,7 +60,7 @@ class Traced:
     @functools.cached_property
     def elements(self) -> int:
         """How many numbers one call computes: a rough measure of its time and memory."""
-        return sum(_size(var) for eqn in equations(self.jaxpr) for var in eqn.outvars)
+        return sum(map(_computed, equations(self.jaxpr)))
 
     @functools.cached_property
     def largest(self) -> int:
@@ -89,6 +89,12 @@ class Traced:
 def traced_in(tree: PyTree) -> list[Traced]:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Traced))
     return [node for node in nodes if isinstance(node, Traced)]
+
+
+def _computed(eqn: Any) -> int:
+    if eqn.primitive.name == "bcoo_dot_general":  # It makes a row of products for each entry.
+        return _size(eqn.invars[0]) * math.prod(eqn.outvars[0].aval.shape[1:])
+    return sum(map(_size, eqn.outvars))
 
 
 def _size(var: Any) -> int:

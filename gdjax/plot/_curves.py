@@ -19,7 +19,7 @@ _DRAWN_PARAMETERS = 64
 
 
 def history(runs: Result | Sweep, ax: Axes | None = None) -> Axes:
-    """Training loss (solid) and validation loss (dashed) against epoch, or step if it is recorded."""
+    """Training loss (solid) and validation loss (dashed) against epoch, or recorded step."""
     ax = style.axes(ax)
     drawn = style.lines(runs, ax)
     shared, is_sweep = bool(ax.lines), isinstance(runs, Sweep)

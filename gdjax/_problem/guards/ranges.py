@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gdjax._data.columns import is_sparse
 from gdjax._data.source import pieces
-from gdjax._data.sparse import is_sparse
 from gdjax._tracing.flow import Flow, Place
 from gdjax._tracing.traced import Traced, has_tracer
 

@@ -146,7 +146,11 @@ def _curve_fits():
     yield "gdjax, first call, ms", milliseconds(first)
     yield "gdjax, warm, ms", milliseconds(times["gdjax"])
     yield "a loop over `curve_fit`, ms", milliseconds(times["SciPy"])
-    yield "largest difference in a parameter", f"{np.abs(fits['gdjax'] - fits['SciPy']).max():.2g}"
+    ours, theirs = (
+        np.array([np.mean((curve(np, t, *p) - y) ** 2) for p, (t, y) in zip(x, sets, strict=True)])
+        for x in fits.values()
+    )
+    yield "gdjax's loss above `curve_fit`'s, at worst", f"{(ours / theirs).max() - 1:.2%}"
 
 
 def report(only: str) -> None:

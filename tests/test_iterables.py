@@ -21,7 +21,7 @@ from by_hand import DATA, HELD_OUT, START, Loader, assert_as_by_hand, cut, plain
 from support import assert_close, assert_same_run, own_threads
 
 import gdjax as gd
-from gdjax._data import batches
+from gdjax._data import stacks
 from gdjax._host.tiles import Tiling
 from gdjax._problem import iterables
 
@@ -121,7 +121,7 @@ def test_rows_may_change_shape_from_batch_to_batch():
     def loss(params, X, y):
         return plain_loss(params, X.mean(axis=1), y)
 
-    longer = ((np.stack([X] * (1 + i % 2), axis=1), y) for i, (X, y) in enumerate(FULL))
+    longer = ((np.stack([X] * (1 + i % 3), axis=1), y) for i, (X, y) in enumerate(FULL))
     assert_close(fit(longer, loss).params, expect(5).params)
 
 
@@ -149,7 +149,7 @@ def test_a_loader_whose_second_pass_is_empty_runs_dry():
 
 
 def test_many_batches_go_to_one_call_and_few_are_held(monkeypatch):
-    monkeypatch.setattr(batches, "STACK_BATCHES", 50)
+    monkeypatch.setattr(stacks, "WINDOW_BATCHES", 50)
     read, advance, leads = itertools.count(1), Tiling.advance, []
     last_read = [0]
 
@@ -166,6 +166,13 @@ def test_many_batches_go_to_one_call_and_few_are_held(monkeypatch):
     assert fit(generate(), steps=3000).steps == 3000
     assert len(leads) < 3000 / 10
     assert 50 < max(leads) <= 4 * 50
+
+
+def test_a_short_last_batch_does_not_end_a_call(monkeypatch):
+    advance, calls = Tiling.advance, []
+    monkeypatch.setattr(Tiling, "advance", lambda *given: calls.append(0) or advance(*given))
+    assert_as_by_hand(fit(Loader(), epochs=100), expect(600))
+    assert len(calls) < 100
 
 
 def test_a_sweep_reads_each_batch_once_for_all_its_programs():

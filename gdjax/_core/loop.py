@@ -30,13 +30,25 @@ class LoopShape(NamedTuple):
     fixed_trips: bool
 
 
+class Place(NamedTuple):
+    """Where a batch of an iterable is, and what follows it."""
+
+    stack: Array
+    slot: Array
+    stack_end: Array  # the next step whose batch is in another stack
+    entry: Array  # of the history, that it counts towards
+    entry_end: Array  # the step at which that entry is made
+
+
 class Window(NamedTuple):
     """Consecutive batches of an iterable, which the host feeds to one call."""
 
-    batches: Leaves  # stacked
-    first: Array  # the step of the first
-    entries: Array  # for each batch, the entry of the history that it counts towards
-    entry_ends: Array  # and the step at which that entry is made
+    stacks: list[Leaves]  # one for each shape of batch
+    first: Array  # the step of the first batch
+    places: Place  # one for each batch
+
+    def place(self, step: Array) -> Place:
+        return _pick(self.places, step - self.first)
 
 
 class _Carry(NamedTuple):
@@ -80,13 +92,21 @@ class _Loop(NamedTuple):
 
         if self.task.batching.records_each_epoch:
             return self.block_of(epoch, carry, self.until)
-        return self.entry_of(epoch, carry)
+        entry_end = self.entry_end(carry.step)
+        return self.make_entry_at(entry_end, self.steps_until(entry_end, epoch, carry))
 
     def fed_batches(self, carry: _Carry) -> _Carry:
-        def step(carry: _Carry, end: Array) -> _Carry:
-            return self.step(carry, self.in_window(self.window.batches, carry.step), end)
+        """Go on towards the next entry of the history, with a loop for each shape of batch."""
+        window, entry_end = self.window, self.entry_end(carry.step)
+        for number, stack in enumerate(window.stacks):
 
-        return self.entry_of(step, carry)
+            def step(carry: _Carry, end: Array, stack: Leaves = stack) -> _Carry:
+                return self.step(carry, _pick(stack, window.place(carry.step).slot), end)
+
+            place = window.place(carry.step)
+            stop = jnp.where(place.stack == number, jnp.minimum(place.stack_end, entry_end), 0)
+            carry = self.steps_until(stop, step, carry)
+        return self.make_entry_at(entry_end, carry)
 
     def epoch_of_batches(self, carry: _Carry) -> _Carry:
         """Finish the present epoch, or as much of it as comes before an entry or the horizon."""
@@ -124,16 +144,16 @@ class _Loop(NamedTuple):
         carry = jax.lax.cond(has_ended, lambda c: self.end_epoch(c, stop), lambda c: c, carry)
         return carry if task.batching.records_each_epoch else self.make_entry_at(entry_end, carry)
 
-    def entry_of(self, step: Callable[[_Carry, Array], _Carry], carry: _Carry) -> _Carry:
-        """Step on to the next entry of the history and make it, unless the horizon comes first."""
-        entry_end = self.entry_end(carry.step)
-        stop = jnp.minimum(entry_end, self.until)
-        carry = jax.lax.while_loop(
+    def steps_until(
+        self, stop: Array, step: Callable[[_Carry, Array], _Carry], carry: _Carry
+    ) -> _Carry:
+        """Unless the horizon comes first."""
+        stop = jnp.minimum(stop, self.until)
+        return jax.lax.while_loop(
             lambda c: c.step < jnp.minimum(stop, self.horizon(c.run)),
             lambda c: self.block_of(step, c, stop),
             carry,
         )
-        return self.make_entry_at(entry_end, carry)
 
     def block_of(
         self, step: Callable[[_Carry, Array], _Carry], carry: _Carry, stop: Array
@@ -185,24 +205,15 @@ class _Loop(NamedTuple):
     def entry_after(self, step: Array) -> Array:
         """The number of the first entry that is made after this step."""
         if self.window:
-            return self.in_window(self.window.entries, step)
+            return self.window.place(step).entry
         return jax.lax.div(step, jnp.int32(self.task.batching.steps_per_entry)) + 1
 
     def entry_end(self, step: Array) -> Array:
         """The step at which that entry is made."""
         if self.window:
-            return self.in_window(self.window.entry_ends, step)
+            return self.window.place(step).entry_end
         per_entry = jnp.int32(self.task.batching.steps_per_entry)
         return step + jnp.minimum(per_entry - jax.lax.rem(step, per_entry), NEVER - step)
-
-    def in_window(self, stacked: PyTree, step: Array) -> PyTree:
-        def pick(array: Array) -> Array:
-            place = step - self.window.first
-            return jax.lax.dynamic_index_in_dim(
-                array, place, 0, False, allow_negative_indices=False
-            )
-
-        return jax.tree.map(pick, stacked)
 
     def horizon(self, run: Run) -> Array:
         """The step from which no run moves in this call."""
@@ -221,6 +232,13 @@ class _Loop(NamedTuple):
         history = blank_scores(task, jnp.zeros(shape.entries + 1, task.score_dtype))
         kept = task.optimizer.param_shapes if shape.steps else []
         return Records(history, [jnp.zeros((shape.steps + 1, *x.shape), x.dtype) for x in kept])
+
+
+def _pick(stacked: PyTree, slot: Array) -> PyTree:
+    def pick(array: Array) -> Array:
+        return jax.lax.dynamic_index_in_dim(array, slot, 0, False, allow_negative_indices=False)
+
+    return jax.tree.map(pick, stacked)
 
 
 def _write(buffers: PyTree, values: PyTree, slot: Array) -> PyTree:

@@ -145,12 +145,13 @@ def _chunks(job: Job, target: int, on_entry: Callable[[Job], None] | None) -> It
 def _fed(jobs: Sequence[Job], feed: Feed, target: int) -> Iterator[int]:
     """The steps to which the jobs go in turn, so that all take a batch before it is dropped."""
     while alive := [job for job in jobs if job.step < target and len(job.alive)]:
-        if not (stack := feed.read_to(min(job.step for job in alive))):
+        if not (stretch := feed.read_to(min(job.step for job in alive))):
             return
         for job in alive:
-            refuse_misread_batches(job.problem, feed, stack)
-            job.runner.refuse_bad_rate_before(stack.end)
-        yield stack.end
+            for stack in stretch.stacks:
+                refuse_misread_batches(job.problem, feed, stack)
+            job.runner.refuse_bad_rate_before(stretch.end)
+        yield stretch.end
         explain.refuse_bad_batch(jobs, feed)
 
 

@@ -87,8 +87,8 @@ class Tiling:
     def prepare(self, step: int) -> None:
         """Compile for the batch of `step`, if an iterable has given one of a new shape."""
         if self._feed and _batch_key(window := self._feed.kept(step)[1]) not in self._by_batch:
-            batch = [shape_of(array, array.shape[1:]) for array in window.batches]
-            task = self._problem.functions.with_step_loss(self._problem.task, batch)
+            batches = jax.tree.map(lambda array: shape_of(array, array.shape[1:]), window.stacks)
+            task = self._problem.functions.with_step_loss(self._problem.task, batches)
             self._by_batch[_batch_key(window)] = self._compile(task, window, steps_only=True)
 
     def begin(self, settings: Settings, budget: int) -> tuple[Run, Scores, BadRate | None]:
@@ -151,7 +151,7 @@ class Tiling:
 
 
 def _batch_key(window: Any) -> Hashable:
-    return tuple((array.shape, array.dtype) for array in window.batches)
+    return tuple((array.shape, array.dtype) for stack in window.stacks for array in stack)
 
 
 def _blank(like: Any) -> np.ndarray:

@@ -9,12 +9,13 @@ import numpy as np
 
 from gdjax._data.batches import BatchReader, is_iterable_of_batches
 from gdjax._data.feed import Bookmark, Feed
+from gdjax._data.source import conform
 from gdjax._problem.arguments import Arguments
 from gdjax._problem.signature import takes_several_arrays
-from gdjax._types import Function, PyTree
+from gdjax._types import Function, Leaves, PyTree
 
 MAX_VALIDATION_BYTES = 2**31
-MAX_VALIDATION_BATCHES = 100_000
+MAX_VALIDATION_BATCHES = 50_000
 
 
 def holds_batches(data: PyTree, reader: Function) -> bool:
@@ -84,25 +85,22 @@ def _refuse_what_needs_arrays(arguments: Arguments) -> None:
 
 def _gathered(iterable: Any, spreads_lists: bool) -> PyTree:
     """It is scored many times, and so read once."""
-    name, parts, size = "validation_data", list[Any](), 0
+    name, batches, size = "validation_data", list[Leaves](), 0
     reader = BatchReader(iterable, name, spreads_lists=spreads_lists, steps=None, passes=1)
     with contextlib.closing(reader):
-        while stack := reader.read():
-            rows = [np.concatenate(array[: stack.length]) for array in stack.arrays]
-            source, size = reader.source(rows, stack.first), size + sum(x.nbytes for x in rows)
-            if size > MAX_VALIDATION_BYTES or stack.end > MAX_VALIDATION_BATCHES:
+        while (batch := reader.peek()) is not None:
+            reader.check(batch)
+            batches.append([array.copy() for array in batch])
+            size += sum(array.nbytes for array in batch)
+            if size > MAX_VALIDATION_BYTES or len(batches) > MAX_VALIDATION_BATCHES:
                 raise ValueError(
                     f"{name} is read once and kept, up to {MAX_VALIDATION_BYTES // 2**30} GiB and "
                     f"{MAX_VALIDATION_BATCHES:,} batches, but it has more. Give a part of it, as "
                     "with itertools.islice."
                 )
-            parts.append(rows)
-            if (shapes := [x.shape[1:] for x in rows]) != [x.shape[1:] for x in parts[0]]:
-                raise ValueError(
-                    f"The batches of {name} are joined into one set, so their rows must have one "
-                    f"shape, but those of {source.name} have {shapes} and earlier ones "
-                    f"{[x.shape[1:] for x in parts[0]]}. Pad them alike."
-                )
-    if not parts:
+            # They are joined into one set, so their rows must have one shape.
+            conform(reader.source(batch, reader.step), first := reader.source(batches[0], 0))
+            reader.move_on()
+    if not batches:
         raise ValueError(f"{name} is empty: it gave no batches.")
-    return source.structure.unflatten(map(np.concatenate, zip(*parts, strict=True)))
+    return first.structure.unflatten(map(np.concatenate, zip(*batches, strict=True)))

@@ -24,11 +24,11 @@ class Functions(NamedTuple):
     swept: Collection[str]  # the keywords of the loss that a grid sets
     optimizer: Choice
 
-    def with_step_loss(self, task: Task, batch: Leaves) -> Task:
-        """The task for steps on batches of another shape, as an iterable may give."""
+    def with_step_loss(self, task: Task, batches: list[Leaves]) -> Task:
+        """The task for steps on batches of other shapes, as an iterable may give."""
         loss, shapes = self.loss, self.loss.shapes.params
         with task.placement.precision():
-            step_loss = {batch_key(batch): loss.trace(batch, training=True)}
+            step_loss = {batch_key(batch): loss.trace(batch, training=True) for batch in batches}
             optimizer = self.optimizer.trace(loss.layout, shapes, step_loss, projects=False)
         return dataclasses.replace(task, step_loss=step_loss, optimizer=optimizer)
 

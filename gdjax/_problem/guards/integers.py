@@ -13,10 +13,10 @@ import numpy as np
 from gdjax._cache import Cache
 from gdjax._core.task import ByShape, Context
 from gdjax._data import columns, sparse
-from gdjax._data.batches import Stack
 from gdjax._data.data import Data, place
 from gdjax._data.feed import Feed
 from gdjax._data.source import Source, stacked
+from gdjax._data.stacks import Stack
 from gdjax._problem.guards.ranges import SUMS, Hazard, Hazards, Origin
 from gdjax._problem.guards.rehearsal import HARMLESS, MATTERS, Incident, rehearse
 from gdjax._problem.problem import Problem
@@ -65,10 +65,10 @@ def integer_checks(problem: Problem) -> Iterator[IntegerCheck]:
 
 def refuse_misread_batches(problem: Problem, feed: Feed, stack: Stack) -> None:
     """For batches of an iterable, before any step takes them."""
-    shapes = list(map(shape_of, stack.batch(stack.first)))
+    shapes = list(map(shape_of, stack.batch(0)))
     with problem.task.placement.precision():
         function = problem.functions.loss.trace(shapes, training=True)
-    if not function.uses_integers:
+    if not (function.uses_integers and (filled := len(stack.steps))):
         return
 
     def check_for(source: Source) -> IntegerCheck | None:
@@ -85,16 +85,16 @@ def refuse_misread_batches(problem: Problem, feed: Feed, stack: Stack) -> None:
     def joined(batches: Any) -> Source:
         arrays = [array[batches] for array in stack.arrays]
         rows = [x.reshape(len(x) * x.shape[1], *x.shape[2:]) for x in arrays]
-        return feed.source(stack, stack.first)._replace(arrays=rows)
+        return feed.source(rows, stack.steps[0])
 
-    if check := check_for(joined(slice(stack.length))):
+    if check := check_for(joined(slice(filled))):
         # Batches repeat to fill one of a few lengths, so that few rehearsals are compiled.
-        length = min(len(stack.arrays[0]), 8 ** math.ceil(math.log(stack.length, 8)))
+        length = min(len(stack.arrays[0]), 8 ** math.ceil(math.log(filled, 8)))
         try:
-            refuse(check, joined(np.arange(length) % stack.length))
+            refuse(check, joined(np.arange(length) % filled))
         except ValueError:  # Now find which batch it is.
-            for step in range(stack.first, stack.end):
-                refuse(check_for(source := feed.source(stack, step)), source)
+            for slot, step in enumerate(stack.steps):
+                refuse(check_for(source := feed.source(stack.batch(slot), step)), source)
             raise
 
 

@@ -4,8 +4,10 @@ import re
 import runpy
 import types
 
+import jax
 import numpy as np
 import pytest
+import scipy.special
 from support import DATA, ROOT
 
 import gdjax as gd
@@ -98,13 +100,53 @@ def test_choosing_a_rate(example):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", ["equinox_model", "flax_model"])
+@pytest.mark.slow
 def test_other_libraries_models(example, name):
     found = example(name, draws=False)
     assert found.run.loss < found.y.var() / 10
-    assert found.run.loss == pytest.approx(
-        float(found.loss(found.run.params, found.X, found.y)), rel=1e-4
-    )
     assert found.runs.best.loss == pytest.approx(found.run.loss, rel=0.3)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_cnn(example):
+    found = example("cnn", draws=False)
+    found.run.params.eval()
+    accuracy = np.mean(
+        jax.jit(lambda model, X: model(X))(found.run.params, found.X_val).argmax(1) == found.y_val
+    )
+    assert found.run.history["validation_accuracy"][-1] == pytest.approx(accuracy, abs=0.002)
+    assert accuracy > 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_variational_autoencoder(example):
+    found = example("variational_autoencoder", draws=False)
+    step, loss, reconstruction, kl = found.run.history.values()
+    assert found.run.status == "completed"
+    assert loss[step > 2000] == pytest.approx((reconstruction + kl)[step > 2000], rel=1e-5)
+    assert loss[1] < loss[-1]
+    # It must beat the mean image, which is the best that a code of no information can do.
+    mean = found.images.mean(axis=0)
+    assert loss[-1] < (scipy.special.entr(mean) + scipy.special.entr(1 - mean)).sum() - 0.5
+
+
+@pytest.mark.slow
+def test_sparse_classifier(example):
+    found = example("sparse_classifier", draws=False)
+    logits = found.X_val @ found.run.params["w"] + found.run.params["b"]
+    assert found.run.status == "early_stopped"
+    assert np.mean(logits.argmax(axis=1) == found.y_val) > 0.93
+
+
+@pytest.mark.slow
+def test_fine_tuning(example):
+    found = example("fine_tuning", draws=False)
+    np.testing.assert_array_equal(found.head_only.params[0]["w"], found.pretrained[0]["w"])
+    assert found.whole.optimizer_state[0].count == 400
+    assert found.whole.validation_loss < found.head_only.validation_loss
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -111,7 +111,7 @@ class Module(nnx.Module):
         self.middle = self.again = nnx.Linear(4, 4, rngs=rngs)
         self.dropout, self.more_dropout = nnx.Dropout(0.2, rngs=rngs), nnx.Dropout(0.2)
         self.more_dropout.rngs = self.dropout.rngs
-        self.shift, self.scale = nnx.Variable(rngs.normal(4)), jnp.full(4, 0.5)
+        self.shift, self.scale = nnx.Variable(rngs.normal(4)), jnp.full(4, 0.5 + seed % 2)
 
     def __call__(self, X):
         hidden = self.dropout(jnp.tanh(self.norm(self.first(X)) + self.shift))
@@ -147,7 +147,7 @@ def test_a_flax_nnx_module_equals_its_own_loop(tmp_path):
     expected = trained_by_nnx(Module(0))
     assert_close(numbers_in(given), numbers_in(Module(0)))
     assert run.params.middle.kernel is run.params.again.kernel
-    for model in run.params, gd.load(tmp_path, Module(7)).params:
+    for model in run.params, gd.load(tmp_path, Module(8)).params:
         assert_close(numbers_in(model), numbers_in(expected), atol=1e-5)
     assert run.loss == pytest.approx(float(module_loss(expected, *DATA, False)), rel=1e-4)
     assert (run.state, gd.summary(given).total) == (None, 16 + 5 + 8 + 20)
@@ -160,6 +160,7 @@ def test_a_sweep_gives_each_nnx_module_its_own_state():
     for seed, run in enumerate(runs):
         expected = trained_by_nnx(Module(seed))
         assert_close(numbers_in(run.params), numbers_in(expected), atol=1e-5)
+        assert_close(runs.params.scale[seed], expected.scale)
         assert_close(runs.params.norm.mean[seed], expected.norm.mean[...], atol=1e-5)
 
 

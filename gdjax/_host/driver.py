@@ -17,7 +17,7 @@ from gdjax._host.progress import Progress
 from gdjax._host.resume import SavedWork, carry_on, saved_rates
 from gdjax._host.workers import Workers
 from gdjax._problem.grid import Grid
-from gdjax._problem.guards.integers import integer_checks, refuse_misread_batches
+from gdjax._problem.guards.readings import integer_checks, refuse_misread_batches
 from gdjax._problem.problem import Problem
 from gdjax._result.errors import Interrupted, SaveError
 from gdjax._result.outcome import Outcome

@@ -1,13 +1,16 @@
 """What a sweep gives back."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gdjax._problem.grid import Axis, Grid, Unset
+from gdjax._problem.layout import Role
 from gdjax._problem.optax_calls import is_ready
 from gdjax._problem.params import is_number
 from gdjax._result.errors import DivergedError
@@ -15,6 +18,7 @@ from gdjax._result.outcome import Outcome
 from gdjax._result.result import Result, picklable, to_jax
 from gdjax._result.status import Status, status_of, tally
 from gdjax._result.table import Printable, Table, count, show
+from gdjax._tracing.keys import unwrapped
 from gdjax._types import PyTree
 
 _PRINTED_RUNS = 12
@@ -51,8 +55,7 @@ class Sweep(Printable, Sequence[Result]):
             return [self[run] for run in range(len(self))[index]]
         run = range(len(self))[index]
         if run not in self._results:
-            position = self._position[run]
-            group = np.searchsorted(self._firsts, position, side="right") - 1
+            position, group = self._position[run], self._outcome_of(run)
             settings = {title: x[run] for title, x in self._axes.items() if x[run] is not Unset}
             settings["learning_rate"] = self._rates[run]
             self._results[run] = self._outcomes[group].result(
@@ -73,7 +76,16 @@ class Sweep(Printable, Sequence[Result]):
             (layout.as_given(outcome.ending.params), outcome.ending.state)
             for layout, outcome in zip(layouts, self._outcomes, strict=True)
         ]
-        return layouts[0].rebuild(*self._stack_alike("params", arrays))
+        trained, state = self._stack_alike("params", arrays)
+        given = list(layouts[0].given)
+        for position in layouts[0].positions(Role.FIXED):
+            leaves = [layout.given[position] for layout in layouts]
+            # An array that no run trains is stacked only if the starts differ in it.
+            if hasattr(leaves[0], "shape") and not all(
+                np.array_equal(*map(unwrapped, (leaves[0], x))) for x in leaves
+            ):
+                given[position] = jnp.stack(leaves)[self._outcome_of(np.arange(len(self)))]
+        return dataclasses.replace(layouts[0], given=tuple(given)).rebuild(trained, state)
 
     @functools.cached_property
     def state(self) -> PyTree:
@@ -137,6 +149,9 @@ class Sweep(Printable, Sequence[Result]):
         axes = {title: portable(axis) for title, axis in self._axes.items()}
         state = {k: v for k, v in vars(self).items() if k not in ("params", "state", "_results")}
         return state | {"_axes": axes, "_rates": portable(self._rates)}
+
+    def _outcome_of(self, run: Any) -> Any:
+        return np.searchsorted(self._firsts, self._position[run], side="right") - 1
 
     def _stack(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate(parts)[self._position]

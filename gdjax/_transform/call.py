@@ -16,7 +16,7 @@ from gdjax._devices import InheritedPlacement
 from gdjax._host import sizing
 from gdjax._problem.arguments import Arguments
 from gdjax._problem.grid import single_run
-from gdjax._problem.guards.integers import integer_checks
+from gdjax._problem.guards.readings import integer_checks
 from gdjax._problem.guards.uphill import uphill_arrays
 from gdjax._problem.iterables import holds_batches
 from gdjax._problem.problem import Problem, build_problems

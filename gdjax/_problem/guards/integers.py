@@ -11,18 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from gdjax._cache import Cache
-from gdjax._core.task import ByShape, Context
+from gdjax._core.task import Context
 from gdjax._data import columns, sparse
-from gdjax._data.data import Data, place
-from gdjax._data.feed import Feed
+from gdjax._data.data import Data
 from gdjax._data.source import Source, stacked
-from gdjax._data.stacks import Stack
 from gdjax._problem.guards.ranges import SUMS, Hazard, Hazards, Origin
 from gdjax._problem.guards.rehearsal import HARMLESS, MATTERS, Incident, rehearse
-from gdjax._problem.problem import Problem
 from gdjax._tracing import jax_settings
 from gdjax._tracing.raised import RunError, catching_run_errors
-from gdjax._tracing.traced import Traced, batch_key, shape_of
+from gdjax._tracing.traced import Traced
 from gdjax._types import Function, Leaves
 
 _GROUP_ELEMENTS = 2**20
@@ -48,8 +45,8 @@ class Reading(NamedTuple):
     sources: Sequence[Source]
 
 
-class Start(NamedTuple):
-    """That of any one run."""
+class Probe(NamedTuple):
+    """The start of any one run, near which a function is rehearsed."""
 
     params: Leaves
     state: Leaves
@@ -57,84 +54,15 @@ class Start(NamedTuple):
     jitters: Sequence[bool]  # for each array, whether training moves it
 
 
-def integer_checks(problem: Problem) -> Iterator[IntegerCheck]:
-    """One for each function that may misread an integer."""
-    readings = (reading for reading in _readings(problem) if reading.function.uses_integers)
-    return filter(None, (IntegerCheck.if_needed(reading, _start(problem)) for reading in readings))
-
-
-def refuse_misread_batches(problem: Problem, feed: Feed, stack: Stack) -> None:
-    """For batches of an iterable, before any step takes them."""
-    shapes = list(map(shape_of, stack.batch(0)))
-    with problem.task.placement.precision():
-        function = problem.functions.loss.trace(shapes, training=True)
-    if not (function.uses_integers and (filled := len(stack.steps))):
-        return
-
-    def check_for(source: Source) -> IntegerCheck | None:
-        return IntegerCheck.if_needed(
-            Reading("the loss", function, None, [source]), _start(problem)
-        )
-
-    def refuse(check: IntegerCheck | None, source: Source) -> None:
-        if check:
-            data = place([source], problem.task.placement)
-            reading = check.reading._replace(data=data, sources=[source])
-            dataclasses.replace(check, reading=reading).refuse()
-
-    def joined(batches: Any) -> Source:
-        arrays = [array[batches] for array in stack.arrays]
-        rows = [x.reshape(len(x) * x.shape[1], *x.shape[2:]) for x in arrays]
-        return feed.source(rows, stack.steps[0])
-
-    if check := check_for(joined(slice(filled))):
-        # Batches repeat to fill one of a few lengths, so that few rehearsals are compiled.
-        length = min(len(stack.arrays[0]), 8 ** math.ceil(math.log(filled, 8)))
-        try:
-            refuse(check, joined(np.arange(length) % filled))
-        except ValueError:  # Now find which batch it is.
-            for slot, step in enumerate(stack.steps):
-                refuse(check_for(source := feed.source(stack.batch(slot), step)), source)
-            raise
-
-
-def _start(problem: Problem) -> Start:
-    starts, has_gradient = problem.starts, problem.task.optimizer.traits.has_gradient
-    params, state, keywords = jax.tree.map(
-        lambda x: x[0], (starts.params, starts.state, problem.settings.loss)
-    )
-    return Start(params, state, keywords, list(has_gradient))
-
-
-def _readings(problem: Problem) -> Iterator[Reading]:
-    task, training = problem.task, (problem.task.data, problem.sources)
-    scored = (task.validation, problem.validation_sources) if task.validation else training
-
-    def reading(name: str, function: ByShape, data: Any, sources: Sequence[Source]) -> Reading:
-        # The trace for the most rows of these data, and the most sparse entries.
-        is_cut = name == "the loss" and data
-        rows = task.batching.sizes_in(data.rows)[0] if is_cut else data.rows if data else 0
-        batch = data.shapes_for_loss(rows)[-1] if data else []
-        return Reading(name, function[batch_key(batch)], data, sources)
-
-    yield reading("the loss", task.step_loss, *training)
-    if task.validation_loss:
-        yield reading("validation_loss", task.validation_loss, *scored)
-    elif task.validation:
-        yield reading("the loss", task.score_loss, *scored)
-    for name, metric in zip(problem.arguments.metrics, task.metrics, strict=True):
-        yield reading(f"metrics[{name!r}]", metric, *scored)
-
-
 @dataclasses.dataclass(frozen=True)
 class IntegerCheck:
     reading: Reading
     hazards: list[Hazard]
     origins: list[Origin]
-    start: Start
+    start: Probe
 
     @classmethod
-    def if_needed(cls, reading: Reading, start: Start) -> IntegerCheck | None:
+    def if_needed(cls, reading: Reading, start: Probe) -> IntegerCheck | None:
         """None if the limits of the integers show that nothing can go wrong."""
         sources = reading.sources
         arrays = list(sources[0].arrays) if sources else []
@@ -150,7 +78,7 @@ class IntegerCheck:
         return cls(reading, hazards, search.origins, start) if hazards else None
 
     @property
-    def inputs(self) -> tuple[Leaves, Any, Start]:
+    def inputs(self) -> tuple[Leaves, Any, Probe]:
         data = self.reading.data
         return self.reading.function.captured, data and (data.arrays, data.matrices), self.start
 
@@ -275,7 +203,7 @@ def _rehearse_batches(
     hazards: Sequence[Hazard],
     captured: Leaves,
     arrays: Any,
-    start: Start,
+    start: Probe,
     dataset: jax.Array,
     batches: jax.Array,
     chosen: jax.Array,

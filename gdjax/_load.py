@@ -13,7 +13,7 @@ from gdjax._host.checkpoint import schema
 from gdjax._host.checkpoint.saves import Saves
 from gdjax._host.checkpoint.schema import StoredJob
 from gdjax._host.checkpoint.stored import Stored, read_save
-from gdjax._problem.layout import Layout
+from gdjax._problem.layout import Layout, refuse_moved
 from gdjax._problem.params import first_state, split, state_layout
 from gdjax._result.outcome import Outcome
 from gdjax._result.result import Naming, Result
@@ -55,7 +55,7 @@ def _latest(folder: Path) -> Stored:
 
 def _results(job: StoredJob, params: PyTree, state: PyTree) -> Iterator[tuple[int, Result]]:
     """Each run's place in the grid, and its result."""
-    facts, layout = job.entry["facts"], _layout(job.entry["facts"], params, state)
+    facts, layout = job.entry["facts"], _layout(job.entry, params, state)
     outcome = Outcome(
         ending=schema.read_ending(job),
         naming=Naming(layout, None, tuple(facts["history"]), facts["record_every"]),
@@ -63,6 +63,7 @@ def _results(job: StoredJob, params: PyTree, state: PyTree) -> Iterator[tuple[in
         errors={int(run): error for run, error in job.entry["errors"].items()},
         uphill=(),
         takes_step=job.entry["takes_step"],
+        recent_loss=None,
         saved=None,
     )
     for run, settings in enumerate(schema.read_grid_values(job)):
@@ -71,7 +72,8 @@ def _results(job: StoredJob, params: PyTree, state: PyTree) -> Iterator[tuple[in
         yield position, outcome.result(run, settings)
 
 
-def _layout(facts: dict[str, Any], params: PyTree, state: PyTree) -> Layout:
+def _layout(entry: dict[str, Any], params: PyTree, state: PyTree) -> Layout:
+    facts = entry["facts"]
     layout, trained = split(params, facts["carried"])
     layout = dataclasses.replace(layout, state=state_layout(state))
     for name, given in (("params", trained), ("state", first_state(layout))):
@@ -84,5 +86,6 @@ def _layout(facts: dict[str, Any], params: PyTree, state: PyTree) -> Layout:
                 f"{name} must be shaped like the saved run's, which has the arrays {saved!s:.200}, "
                 f"but it has {shapes!s:.200}."
             )
+    refuse_moved("The saved run", entry["names"], layout.names + layout.state_names)
     dtypes = tuple(np.dtype(jnp.dtype(dtype)) for dtype, *_ in facts["params"])
     return dataclasses.replace(layout, dtypes=dtypes)

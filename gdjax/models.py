@@ -3,11 +3,13 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from gdjax._data.columns import is_sparse
 from gdjax._problem.arguments import whole_number
 
 __all__ = ["init_linear", "init_mlp", "linear", "linear_gradient", "linear_loss", "mlp"]
@@ -22,7 +24,7 @@ def init_linear(n_features: int) -> Layer:
 
 def linear(params: Layer, X: ArrayLike) -> jax.Array:
     """a = wᵀx + b, for each row x."""
-    return jnp.asarray(X) @ params["w"] + params["b"]
+    return _rows(X) @ params["w"] + params["b"]
 
 
 def linear_loss(params: Layer, X: ArrayLike, y: ArrayLike) -> jax.Array:
@@ -33,7 +35,7 @@ def linear_loss(params: Layer, X: ArrayLike, y: ArrayLike) -> jax.Array:
 def linear_gradient(params: Layer, X: ArrayLike, y: ArrayLike) -> Layer:
     """The gradient of `linear_loss` by hand: ∂J/∂w = (1/m) Σ (a − y) x, ∂J/∂b = (1/m) Σ (a − y)."""
     errors = _errors(params, X, y)
-    return {"w": jnp.asarray(X).T @ errors / len(errors), "b": jnp.mean(errors, axis=0)}
+    return {"w": _rows(X).T @ errors / len(errors), "b": jnp.mean(errors, axis=0)}
 
 
 def init_mlp(key: jax.Array, sizes: Sequence[int]) -> list[Layer]:
@@ -63,6 +65,10 @@ def mlp(params: Sequence[Layer], X: ArrayLike) -> jax.Array:
         X = jax.nn.relu(linear(layer, X))
     output = linear(params[-1], X)
     return output.squeeze(-1) if output.shape[-1] == 1 else output
+
+
+def _rows(X: Any) -> Any:
+    return X if is_sparse(X) else jnp.asarray(X)
 
 
 def _errors(params: Layer, X: ArrayLike, y: ArrayLike) -> jax.Array:

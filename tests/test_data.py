@@ -103,7 +103,7 @@ def test_validation_columns_are_matched_by_name():
         (fit, "got a function .* Call it"),
         (types.MappingProxyType({"X": X}), r"Pass dict\(...\) of it"),
         (({1, 2}, y), "A set has no order"),
-        (object(), "Wrap a data set of single rows in a loader"),
+        (object(), "A loader needs __iter__"),
         ((with_value(X, (41, 2), np.nan), y), r"data\[0\], column 2 holds nan in row 41"),
         ((X, with_value(y, 49, np.inf)), r"data\[1\] holds inf in row 49"),
         ((FRAME.convert_dtypes().mask(X[7, 1] == FRAME), y), "column 'b' holds nan in row 7"),

@@ -118,6 +118,16 @@ def test_a_loaded_optimizer_state_goes_on(tmp_path):
     assert_close(rest.params, whole.params)
 
 
+def test_arrays_under_other_keys_are_not_swapped(tmp_path):
+    options = {"optimizer": optax.adam, "learning_rate": 0.1, "steps": 1}
+    run = gd.minimize(optax.tree.sum, {"a": 1.0, "b": 2.0}, checkpoint=tmp_path, **options)
+    other = {"b": 1.0, "z": 2.0}
+    with pytest.raises(ValueError, match=r"params\['b'\] would get another array's values"):
+        gd.load(tmp_path, other)
+    with pytest.raises(ValueError, match="optimizer_state has other keys"):
+        gd.minimize(optax.tree.sum, other, optimizer_state=run.optimizer_state, **options)
+
+
 def test_load_makes_no_folder(tmp_path):
     with pytest.raises(FileNotFoundError, match="holds no checkpoint"):
         gd.load(tmp_path / "missing", START)

@@ -1,5 +1,6 @@
 """Iterables of batches: generators, loaders, their errors, and their threads."""
 
+import collections
 import contextlib
 import itertools
 import os
@@ -21,7 +22,7 @@ from by_hand import DATA, HELD_OUT, START, Loader, assert_as_by_hand, cut, plain
 from support import assert_close, assert_same_run, own_threads
 
 import gdjax as gd
-from gdjax._data import stacks
+from gdjax._data.iterables import stacks
 from gdjax._host.tiles import Tiling
 from gdjax._problem import iterables
 
@@ -82,6 +83,7 @@ def in_changing_column_orders():
 KINDS = {
     "generator": lambda: (batch for batch in BATCHES),
     "list": lambda: BATCHES,
+    "deque": lambda: collections.deque(BATCHES),
     "zip": lambda: zip(*zip(*BATCHES, strict=True), strict=True),
     "PyTorch's style": lambda: ([*map(Tensor, batch)] for batch in BATCHES),
     "JAX arrays": lambda: map(jax.device_put, BATCHES),
@@ -265,6 +267,61 @@ def test_a_loss_that_blows_up_but_stays_finite_has_diverged():
     assert fit(endless(), learning_rate=3, steps=12, throw=False).status == "diverged"
 
 
+def test_a_last_step_out_of_the_losss_domain_has_diverged():
+    options = {"learning_rate": 0.6, "steps": 2, "throw": False}
+    assert gd.minimize(lambda w, X, y: jnp.log(w), 1.0, endless(), **options).status == "diverged"
+
+
+def test_a_blow_up_in_the_last_steps_is_not_lost_in_the_mean():
+    run = fit(
+        endless(), learning_rate=lambda t: jnp.where(t < 1995, 0.01, 3), steps=2000, throw=False
+    )
+    assert run.status == "diverged"
+
+
+def test_an_optimizer_may_skip_the_first_batch_and_the_last():
+    careful, (first, *_), (*_, last) = (
+        optax.apply_if_finite(optax.sgd(0.05), 9),
+        spoiled(np.nan, 0),
+        spoiled(np.nan, 4),
+    )
+    run = fit(iter([first, *FULL, last]), optimizer=careful, learning_rate=None, record_every=6)
+    assert run.status == "completed"
+    assert_close(run.params, expect(5).params)
+
+
+def test_one_pass_is_ranked_by_its_end_and_not_by_its_mean():
+    def noisy():
+        yield from np.random.default_rng(0).normal(10, 1, (1000, 1, 50)).astype(np.float32)
+
+    grid = {"learning_rate": [1e-4, 0.01, 0.2]}
+    runs = gd.sweep(lambda p, x: jnp.sum((x - p) ** 2), np.zeros(50), noisy(), grid=grid, epochs=1)
+    assert (runs.loss.argmin(), np.abs(runs.params - 10).sum(axis=1).argmin()) == (2, 1)
+    assert runs.best is runs[1]
+
+
+def test_a_refused_call_takes_no_batch_from_an_iterator_that_is_resumed():
+    half = fit(generator := endless(), steps=7)
+    with pytest.raises(ValueError, match="another problem"):
+        fit(generator, steps=20, resume=half, learning_rate=0.1)
+    assert_same_run(fit(generator, steps=20, resume=half), fit(endless(), steps=20))
+    with pytest.raises(ValueError, match="20 batches have been taken from this iterator"):
+        fit(generator, steps=30, resume=half)
+
+
+def test_a_loader_may_be_its_own_iterator():
+    class Resetting:
+        def __iter__(self):
+            self.batches = iter(BATCHES)
+            return self
+
+        def __next__(self):
+            return next(self.batches)
+
+    half = fit(loader := Resetting(), steps=4)
+    assert_as_by_hand(fit(loader, epochs=2, resume=half), expect(12))
+
+
 def test_a_bad_label_is_named_by_its_batch():
     def loss(params, X, labels):
         return jnp.mean((X @ params["hidden"] - jax.nn.one_hot(labels, 4)) ** 2)
@@ -286,6 +343,7 @@ def test_a_schedule_is_checked_as_far_as_the_epochs_go():
     [
         (FULL, {"batch_size": 8}, "batch_size cannot be used"),
         (FULL, {"epochs": 2}, "one-shot iterator"),
+        (FULL, {"validation_data": HELD_OUT, "patience": 2}, "patience without record_every"),
         (FULL, {"gtol": 0.1}, "gtol cannot be used"),
         (FULL, {"metrics": {"m": plain_loss}}, "return them as logs"),
         (FULL, {"trajectory": True}, "Give steps instead"),

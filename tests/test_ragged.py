@@ -56,3 +56,8 @@ def test_a_nan_is_named_by_its_own_row():
     spoiled = SETS[1][0], np.where(np.arange(7) == 2, np.nan, SETS[1][1])
     with pytest.raises(ValueError, match=r"grid\['data'\]\[1\]\[1\] holds nan in row 2"):
         gd.sweep(masked_loss, START, grid={"data": [SETS[0], spoiled]}, **OPTIONS)
+
+
+def test_a_loss_that_ignores_its_mask_is_refused():
+    with pytest.raises(ValueError, match="ignores the mask"):
+        gd.sweep(lambda p, X, y, mask: plain_loss(p, X, y), START, grid={"data": SETS}, **OPTIONS)

@@ -105,6 +105,14 @@ def test_a_bad_label_beside_sparse_rows_is_found():
         gd.minimize(loss, START, data, learning_rate=0.1, batch_size=8, epochs=1)
 
 
+def test_the_built_in_models_take_sparse_rows():
+    line, matrix = {"w": np.ones(3), "b": 1.0}, scipy.sparse.csr_array(COUNTS)
+    run = gd.minimize(gd.models.linear_loss, line, (matrix, y), learning_rate=0.1, steps=1)
+    slope = COUNTS.T @ (COUNTS.sum(axis=1) + 1 - y) / len(y)
+    assert_close(run.params["w"], 1 - 0.1 * slope)
+    assert_close(gd.models.linear_gradient(line, matrix, y)["w"], slope)
+
+
 def test_the_users_matrix_is_left_as_it_was():
     matrix = scipy.sparse.csr_array(([1.0, 2.0, 3.0], [2, 0, 2], [0, 3]), (1, 3))
     run = gd.minimize(lambda w, X: (X @ w).sum(), np.zeros(3), matrix, learning_rate=1, steps=1)

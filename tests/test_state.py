@@ -1,5 +1,6 @@
 """Model state, logs, `training` and `step`: models of three libraries, and their own loops."""
 
+import dataclasses
 import functools
 import pickle
 
@@ -164,6 +165,63 @@ def test_a_sweep_gives_each_nnx_module_its_own_state():
         assert_close(runs.params.norm.mean[seed], expected.norm.mean[...], atol=1e-5)
 
 
+@pytest.mark.slow
+def test_nnx_masks_projections_and_rewritten_weights_act_as_in_its_own_loop():
+    def build():
+        rngs = nnx.Rngs(0)
+        layers = (
+            nnx.Linear(3, 4, rngs=rngs),
+            nnx.BatchNorm(4, rngs=rngs),
+            nnx.Dropout(0.1, rngs=rngs),
+        )
+        return nnx.Sequential(*layers, nnx.WeightNorm(nnx.Linear(4, 1, rngs=rngs), rngs=rngs))
+
+    def loss(model, X, y):
+        return jnp.mean((model(X)[:, 0] - y) ** 2)
+
+    def is_kernel(params):
+        return jax.tree.map_with_path(
+            lambda path, _: "['kernel']" in jax.tree_util.keystr(path), params
+        )
+
+    @nnx.jit
+    def step(model, optimizer, batch):
+        optimizer.update(model, nnx.grad(loss)(model, *batch))
+        nnx.update(model, project(nnx.state(model, nnx.Param)))
+
+    decaying = optax.chain(optax.add_decayed_weights(0.5, is_kernel), momentum(0.05))
+    project = optax.projections.projection_l2_ball
+    run = gd.minimize(loss, build(), DATA, project=project, **IN_ORDER | {"optimizer": decaying})
+    optimizer = nnx.Optimizer(model := build(), decaying, wrt=nnx.Param)
+    nnx.update(model, project(nnx.state(model, nnx.Param)))
+    for batch in BATCHES:
+        step(model, optimizer, batch)
+    assert_close(numbers_in(run.params), numbers_in(model), atol=1e-5)
+    assert_close(run.optimizer_state, nnx.as_pure(optimizer.opt_state), atol=1e-5)
+
+
+def test_a_field_with_a_gradient_is_state_only_if_the_data_change_it():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Model:
+        weight: jax.Array
+        scale: jax.Array
+        centre: jax.Array
+
+    def centring(model, X, y):
+        model.centre = (model.centre + y.mean()) / 2
+        return jnp.mean((X @ model.weight * model.scale + model.centre - y) ** 2)
+
+    def clipping(model, X, y):
+        model.weight = jnp.clip(model.weight, -5, 5)
+        return centring(model, X, y)
+
+    model = Model(jnp.zeros(3), jnp.ones(()), jnp.zeros(()))
+    assert fit(centring, model).params.centre == pytest.approx(DATA[1].mean() * (1 - 0.5**6))
+    with pytest.raises(ValueError, match=r"changes params\.weight in place"):
+        fit(clipping, model)
+
+
 def test_what_a_loss_changes_in_place_is_carried_but_a_renamed_weight_trains():
     def loss(params, X, y):
         params["calls"] += 1
@@ -209,9 +267,11 @@ def test_state_belongs_to_the_last_finite_parameters():
     assert 0 < run.state == run.steps < 100
 
 
-def test_a_skipped_batch_does_not_spoil_the_state():
+@pytest.mark.parametrize("hides_nan", [False, True])
+def test_a_skipped_batch_does_not_spoil_the_state(hides_nan):
     def loss(params, X, y, *, state):
-        return plain_loss(params, X, y), state + y.sum()
+        squares = errors(params, X, y) ** 2  # Masked this late, NaN still reaches the gradient.
+        return jnp.mean(squares, where=~(jnp.isnan(y) & hides_nan)), state + y.sum()
 
     y = np.where(np.arange(44) == 3, np.nan, DATA[1])
     careful = optax.apply_if_finite(optax.sgd(0.05), 9)
@@ -294,6 +354,8 @@ def test_the_gradient_of_a_loss_with_state_and_logs_can_be_checked():
         (lambda v, s: v, {"state": STATE}, r"must return \(value, state\)"),
         (lambda v, s: (v, {"a": v}, s), {"state": STATE}, "state with the structure"),
         (lambda v, s: (v, s[:2]), {"state": np.ones(3)}, r"state from \(3,\) to \(2,\)"),
+        (lambda v, s: (v, s), {"state": np.int64(2**40)}, "State must fit in int32"),
+        (lambda v, s: (v, "late"), {"state": "early"}, "turns 'early' into 'late'"),
         (lambda v, s: (v, s, [v]), {"state": 0}, "must be a dict of scalars"),
         (lambda v, s: (v, {"a": {"b": v}}), {}, "give its start as state="),
         (lambda v, s: (v, v), {}, r"or \(value, logs\)"),

@@ -34,7 +34,8 @@ def init(runner: Runner, settings: Settings) -> tuple[Run, Scores]:
         first = first._replace(
             training=where(xp, has_raised, first.training, runner.first_loss(run))
         )
-    is_bad = ~xp.isfinite(first.loss) | (run.failed_step != NEVER)
+    may_skip_it = runner.task.batching.is_fed and runner.task.optimizer.traits.skips_bad_batches
+    is_bad = (~xp.isfinite(first.loss) & (not may_skip_it)) | (run.failed_step != NEVER)
     return stop_where(xp, is_bad, run, Stop.BAD_START), first
 
 
@@ -75,8 +76,12 @@ def report(runner: Runner, run: Run, records: Records) -> Ending:
         chosen = where(xp, is_best, chosen, earlier)
         scores = runner.when(~is_best, runner.score, last, run.settings, chosen)
     loss, end_loss = scores.loss, last.loss
-    if batching.is_fed:  # A score would take another pass over the iterable.
-        loss = end_loss = last_entry(records.history).loss
+    if run.lately:  # These scores are of an iterable's first batch alone, which may be unusual.
+        loss, latest = last_entry(records.history).loss, run.lately.last
+        end_loss = xp.where(
+            xp.isfinite(records.history.loss[..., 0]), xp.minimum(end_loss, latest), latest
+        )
+        end_loss = xp.where(run.step > 0, end_loss, loss)
     return Ending(
         params=chosen.params,
         state=chosen.state,

@@ -8,7 +8,16 @@ import jax.numpy as jnp
 import optax
 
 from gdjax._core.state import Iterate, LossAndLogs, Scores, Start, WithGradient
-from gdjax._core.task import Batches, ByShape, Settings, Task, context_at, evaluate, unpacking
+from gdjax._core.task import (
+    Batches,
+    ByShape,
+    Settings,
+    Task,
+    context_at,
+    evaluate,
+    outline,
+    unpacking,
+)
 from gdjax._tracing.traced import rows_in
 from gdjax._types import Function, Leaves, PyTree
 
@@ -43,7 +52,7 @@ def blank_scores(task: Task, filler: Any) -> Scores:
     """With `filler` for each score."""
 
     def blank(function: ByShape) -> LossAndLogs:
-        return LossAndLogs(filler, [filler] * task.log_count(function))
+        return LossAndLogs(filler, [filler] * len(outline(function).logs))
 
     validation = blank(task.validation_loss or task.score_loss) if task.validation else None
     return Scores(blank(task.score_loss), validation, [filler] * len(task.metrics))
@@ -193,7 +202,7 @@ class _Mean(NamedTuple):
 
     def _call(self, function: ByShape, params: Leaves, batch: Leaves) -> LossAndLogs:
         context = context_at(self.settings, self.iterate.state, self.iterate.step)
-        loss, _, logs = unpacking(
+        output = unpacking(
             self.data, self.dataset, batch, lambda batch: evaluate(function, params, batch, context)
         )
-        return LossAndLogs(loss, logs)
+        return LossAndLogs(output.loss, output.logs)

@@ -67,6 +67,17 @@ class Sum(NamedTuple):
         return Sum(total, (total - self.total) - corrected)
 
 
+class Lately(NamedTuple):
+    """The losses of an iterable's batches, which stand in for a score on all of them."""
+
+    mean: Array  # mostly of the last tenth of the steps
+    last: Array
+
+    def add(self, loss: Array, step: Array) -> Lately:
+        weight = (10 / (step + 10.0)).astype(loss.dtype)
+        return Lately(self.mean + weight * (loss - self.mean), loss)
+
+
 class Mark(NamedTuple):
     """An entry of the history."""
 
@@ -91,6 +102,7 @@ class Run(NamedTuple):
     cached: WithGradient | None  # at `params`, from batch descent's score, for its next step
     # With mini-batches, [1, loss, *logs] of those since the last entry, weighted by their rows.
     recent: Sum | None
+    lately: Lately | None  # with an iterable
     best: Best | None  # with patience
     stop_step: Array  # the run stands still from this step on
     stop: Array  # why it does, as a `Stop`

@@ -7,8 +7,20 @@ import jax.numpy as jnp
 import optax
 
 from gdjax._core import score
-from gdjax._core.state import NEVER, Best, Iterate, LossAndLogs, Mark, Run, Scores, Start, Stop, Sum
-from gdjax._core.task import Output, Settings, Task, context_at, evaluate, unpacking
+from gdjax._core.state import (
+    NEVER,
+    Best,
+    Iterate,
+    Lately,
+    LossAndLogs,
+    Mark,
+    Run,
+    Scores,
+    Start,
+    Stop,
+    Sum,
+)
+from gdjax._core.task import Output, Settings, Task, context_at, evaluate, outline, unpacking
 from gdjax._tracing.traced import batch_key, rows_in
 from gdjax._types import Array, Leaves
 
@@ -16,7 +28,7 @@ from gdjax._types import Array, Leaves
 def begin(task: Task, start: Start, settings: Settings) -> tuple[Run, Scores]:
     """The state at step 0, and its scores. With mini-batches, `fit.init` fills in their loss."""
     params, step, never = task.projected(start.params), jnp.int32(0), jnp.int32(NEVER)
-    nothing = jnp.zeros(2 + task.log_count(task.step_loss), task.score_dtype)
+    nothing = jnp.zeros(2 + len(outline(task.step_loss).logs), task.score_dtype)
     unscored = Mark(jnp.array(jnp.inf, task.score_dtype), step)
     run = Run(
         settings=settings,
@@ -29,6 +41,7 @@ def begin(task: Task, start: Start, settings: Settings) -> tuple[Run, Scores]:
         evaluation_params=None,
         cached=None,
         recent=Sum(nothing, nothing) if task.batching.size else None,
+        lately=Lately(*nothing[:2]) if task.batching.is_fed else None,
         best=None if settings.patience is None else Best(params, start.state, unscored, unscored),
         stop_step=never,
         stop=jnp.int32(Stop.RUNNING),
@@ -46,41 +59,52 @@ def take_step(task: Task, run: Run, step: Array, batch: Leaves) -> Run:
     key = jax.random.fold_in(jax.random.key(settings.seed), step) if task.takes_key else None
     context = context_at(settings, run.state, step)._replace(key=key)
 
-    def update(batch: Leaves) -> tuple[Output, Leaves, Leaves]:
+    def update(batch: Leaves) -> tuple[Output, Array, Leaves, Leaves]:
         def objective(params: Leaves) -> Output:
             return evaluate(task.step_loss, params, batch, context)
 
         if run.cached:  # Batch descent reuses what `end_epoch` has computed, and checked.
-            output, gradient = Output(run.cached.value.loss, [], []), run.cached.gradient
+            output, gradient = Output(run.cached.value.loss, [], [], {}), run.cached.gradient
         else:
             output, gradient = score.with_gradient(objective, run.params)
         loss = task.step_loss[shape := batch_key(batch)]
-        inputs = loss.captured, batch, context.only_for(loss)
-        return output, *task.optimizer.step(
-            run.params,
+        params, optimizer_state = task.optimizer.step(
+            [output.rewritten.get(number, leaf) for number, leaf in enumerate(run.params)],
             run.optimizer_state,
             settings.optimizer,
             output.loss,
             gradient,
             shape,
-            inputs,
+            (loss.captured, batch, context.only_for(loss)),
         )
+        # Only such an optimizer has a use for it, and a gradient can be large.
+        skips = task.optimizer.traits.skips_bad_batches
+        is_sound = score.all_finite((output.loss, gradient)) if skips else None
+        return output, is_sound, params, optimizer_state
 
-    (loss, state, logs), params, optimizer_state = unpacking(
+    output, is_sound, params, optimizer_state = unpacking(
         task.data, settings.dataset, task.sharded(batch), update
     )
-    terms = jnp.stack([jnp.ones_like(loss), loss, *logs])
+    run = run._replace(params=task.projected(params), optimizer_state=optimizer_state)
+    return _with_output(task, run, step, output, is_sound, rows_in(batch))
+
+
+def _with_output(
+    task: Task, run: Run, step: Array, output: Output, is_sound: Array, rows: int
+) -> Run:
+    """Keep what the loss returned in a step, and check it."""
+    loss, state, logs, _ = output
+    terms, lately = (
+        jnp.stack([jnp.ones_like(loss), loss, *logs]),
+        run.lately and run.lately.add(loss, step),
+    )
     if task.optimizer.traits.skips_bad_batches:
-        untouched = jnp.zeros_like(terms), run.state
-        terms, state = optax.tree.where(jnp.isfinite(loss), (terms, state), untouched)
+        terms = jnp.where(jnp.isfinite(loss), terms, 0)
+        state, lately = optax.tree.where(is_sound, (state, lately), (run.state, run.lately))
     elif not run.cached:
         run = _fail_unless(jnp.isfinite(loss), run, step)
-    return run._replace(
-        params=task.projected(params),
-        state=state,
-        optimizer_state=optimizer_state,
-        recent=run.recent and run.recent.add(terms * (rows_in(batch) / task.batching.rows)),
-    )
+    recent = run.recent and run.recent.add(terms * (rows / task.batching.rows))
+    return run._replace(state=state, recent=recent, lately=lately)
 
 
 def end_epoch(task: Task, run: Run, step: Array) -> Run:

@@ -57,6 +57,7 @@ class Output(NamedTuple):
     loss: Array
     state: Leaves
     logs: list[Array]
+    rewritten: dict[int, Array]  # parameters that it changed in place, from which the step goes on
 
 
 # A loss or a metric, traced for each shape of batch that it will meet. See `batch_key`.
@@ -65,8 +66,13 @@ type ByShape = dict[Hashable, Traced]
 
 def evaluate(function: ByShape, params: Leaves, batch: Leaves, context: Context) -> Output:
     traced = function[batch_key(batch)]
-    loss, *rest = traced(params, batch, context.only_for(traced))
-    return Output(loss, rest[: len(context.state)], rest[len(context.state) :])
+    return traced.results.unflatten(traced(params, batch, context.only_for(traced)))
+
+
+def outline(function: ByShape) -> Output:
+    """What it returns, with 0 for each array."""
+    results = next(iter(function.values())).results
+    return results.unflatten([0] * results.num_leaves)
 
 
 class Batches(Protocol):
@@ -193,7 +199,7 @@ class Task:
     def key(self) -> Hashable:
         """Equal for tasks that compile to the same code. A user's code runs only as `Traced`."""
         parts, structure = jax.tree.flatten(self, lambda x: x is not self and hasattr(x, "key"))
-        return structure, tuple(part.key for part in parts)
+        return structure, tuple((part.key, getattr(part, "results", None)) for part in parts)
 
     @property
     def functions(self) -> list[Traced]:
@@ -236,19 +242,13 @@ class Task:
     def scores_as_it_steps(self) -> bool:
         """Whether a step evaluates the very function that a score does, and changes no state."""
         is_same = all(self.score_loss[shape].key == f.key for shape, f in self.step_loss.items())
-        return is_same and not self.context_shapes.state
-
-    def log_count(self, function: ByShape) -> int:
-        outputs = next(iter(function.values())).jaxpr.outvars
-        return len(outputs) - 1 - len(self.context_shapes.state)
+        return is_same and not (self.context_shapes.state or outline(self.step_loss).rewritten)
 
     @property
     def draws_from_seed(self) -> bool:
         """Whether the seed changes a run, through its row orders or its keys."""
-        jaxpr = next(iter(self.step_loss.values())).jaxpr
-        key = jaxpr.invars[-1] if self.takes_key else None
-        reads_key = (atom is key for eqn in jaxpr.eqns for atom in eqn.invars)
-        return self.batching.shuffle or any(reads_key)
+        *_, context = next(iter(self.step_loss.values())).inputs_of()
+        return self.batching.shuffle or bool(context.key)
 
     @property
     def score_dtype(self) -> Any:

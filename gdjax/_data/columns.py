@@ -98,7 +98,10 @@ def _refuse_wrong_kind(source: Any, name: str) -> None:
     elif callable(source):
         advice = "Call it, and pass the arrays or the iterable of batches that it gives."
     else:
-        advice = "Wrap a data set of single rows in a loader that batches them, or pass its arrays."
+        advice = (
+            "A loader needs __iter__, or pass (loader[i] for i in range(len(loader))). A data set "
+            "of single rows needs a loader that batches them."
+        )
     raise TypeError(
         f"{name} must be an array or a table, but got a {type(source).__name__} "
         f"({source!r:.60}). {advice}"

@@ -49,6 +49,11 @@ class Data:
     def stream_elements(self) -> int | None:
         return stream.BLOCK_ELEMENTS if self.reader else None
 
+    @property
+    def is_padded(self) -> bool:
+        """Then a mask follows the arrays of each batch."""
+        return len(self.row_shapes) > self.structure.num_leaves
+
     def batch_shapes(self, rows: int) -> Leaves:
         return [shape_of(row, (rows, *row.shape)) for row in self.row_shapes]
 
@@ -81,8 +86,7 @@ class Data:
 
     def mask(self, batch: Leaves) -> jax.Array:
         """True for each row that is no padding."""
-        is_padded = len(batch) > self.structure.num_leaves
-        return batch[-1] if is_padded else jnp.ones(rows_in(batch), bool)
+        return batch[-1] if self.is_padded else jnp.ones(rows_in(batch), bool)
 
     def arguments(self, batch: Sequence[Any]) -> tuple[Any, ...]:
         """What a user's function takes after the parameters."""

@@ -42,6 +42,7 @@ def conclude(job: Job, *, can_score: bool = True) -> Outcome:
             problem.task, take(floats, 0), problem.layout.names, is_suspect=is_suspect
         ),
         takes_step=problem.task.takes_step,
+        recent_loss=job.runs.lately and job.runs.lately.mean,
         saved=SavedWork.of(job, ending.end_loss),
     )
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gdjax._core.state import NEVER, Stop
-from gdjax._data.feed import Feed
+from gdjax._data.iterables.feed import Feed
 from gdjax._host import explain
 from gdjax._host.checkpoint.checkpoint import Checkpoint
 from gdjax._host.conclude import conclude

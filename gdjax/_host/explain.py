@@ -6,7 +6,7 @@ import numpy as np
 
 from gdjax._core import score
 from gdjax._core.state import Iterate, Stop
-from gdjax._data.feed import Feed
+from gdjax._data.iterables.feed import Feed
 from gdjax._data.source import Source, refuse_non_finite
 from gdjax._host.job import Job
 from gdjax._host.tiles import take

@@ -8,7 +8,7 @@ import numpy as np
 
 from gdjax._core.fit import released
 from gdjax._core.state import Records, Run, Stop
-from gdjax._data.feed import Bookmark
+from gdjax._data.iterables.feed import Bookmark
 from gdjax._host import identity
 from gdjax._host.job import Job
 from gdjax._host.tiles import take

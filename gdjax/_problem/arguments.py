@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax._data.feed import Feed
+from gdjax._data.iterables.feed import Feed
 from gdjax._devices import Placement
 from gdjax._tracing.traced import has_tracer
 from gdjax._types import Function, LearningRate, OptimizerLike, PyTree

@@ -1,5 +1,6 @@
 """Opens the iterables of batches among a call's arguments, and refuses what cannot go with them."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Iterator
@@ -7,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gdjax._data.batches import BatchReader, is_iterable_of_batches
-from gdjax._data.feed import Bookmark, Feed
+from gdjax._data.iterables.feed import Bookmark, Feed
+from gdjax._data.iterables.reader import BatchReader, is_iterable_of_batches, is_one_shot
 from gdjax._data.source import conform
 from gdjax._problem.arguments import Arguments
 from gdjax._problem.signature import takes_several_arrays
@@ -20,7 +21,13 @@ MAX_VALIDATION_BATCHES = 50_000
 
 def holds_batches(data: PyTree, reader: Function) -> bool:
     """A list is a pytree of data, unless it holds tuples and `reader` cannot take it whole."""
-    if type(data) is list and data and all(type(batch) in (tuple, list) for batch in data):
+    if isinstance(data, collections.deque) and data and isinstance(data[0], dict):
+        return True
+    if (
+        type(data) in (list, collections.deque)
+        and data
+        and all(type(batch) in (tuple, list) for batch in data)
+    ):
         return all(batch and np.ndim(batch[0]) for batch in data) and takes_several_arrays(reader)
     return is_iterable_of_batches(data)
 
@@ -30,7 +37,7 @@ def opened(arguments: Arguments, earlier: Bookmark | None = None) -> Iterator[Ar
     """With a `Feed` for an iterable of data, and with arrays for one of validation data."""
     scorer = arguments.validation_loss or arguments.loss
     if holds_batches(arguments.validation_data, scorer):
-        if arguments.validation_data is arguments.data and isinstance(arguments.data, Iterator):
+        if arguments.validation_data is arguments.data and is_one_shot(arguments.data):
             raise ValueError(
                 "data and validation_data are one iterator, which gives one pass only."
             )
@@ -64,12 +71,14 @@ def refuse_without_steps(name: str) -> None:
 
 
 def _refuse_what_needs_arrays(arguments: Arguments) -> None:
-    if isinstance(arguments.data, Iterator) and (arguments.epochs or 0) > 1:
+    if is_one_shot(arguments.data) and (arguments.epochs or 0) > 1:
         raise ValueError(
             f"epochs={arguments.epochs} needs several passes, but data is a one-shot iterator, "
             "such as a generator. Give an object whose __iter__ starts afresh, as a loader's "
             "does, or give steps or epochs=1."
         )
+    if is_one_shot(arguments.data) and arguments.patience and not arguments.record_every:
+        refuse("patience without record_every", "its one pass would give a single score")
     if arguments.gtol is not None:
         refuse("gtol", "it needs the gradient on all the data. Use patience, or give arrays")
     if arguments.metrics and arguments.validation_data is None:

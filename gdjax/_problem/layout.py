@@ -3,14 +3,14 @@
 import dataclasses
 import enum
 import numbers
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from gdjax._core.state import Ending
-from gdjax._problem.nnx import Ties
+from gdjax._problem.nnx import ParamState, Ties
 from gdjax._tracing import keys
 from gdjax._types import Leaves, PyTree
 
@@ -32,6 +32,7 @@ class Layout:
     dtypes: tuple[np.dtype, ...] = ()  # of the trained arrays as given, if any was widened
     declared: frozenset[int] = frozenset()  # the leaves whose role their library has set
     ties: Ties | None = None
+    param_state: ParamState | None = None
     state: Layout | None = None  # that of the `state` argument
 
     def positions(self, role: Role) -> list[int]:
@@ -70,10 +71,21 @@ class Layout:
         return dataclasses.replace(self, given=given, state=state)
 
     def trained_only(self, trained: Leaves) -> PyTree:
-        """With None for the other leaves, which is how optax wants them."""
+        """With None for the other leaves."""
         arrays = iter(trained)
         leaves = (next(arrays) if role is Role.TRAINED else None for role in self.roles)
         return self.structure.unflatten(leaves)
+
+    def for_optax(self, trained: Leaves) -> PyTree:
+        if not self.param_state:
+            return self.trained_only(trained)
+        return self.param_state.structure.unflatten(trained[i] for i in self.param_state.order)
+
+    def from_optax(self, tree: PyTree) -> Leaves:
+        leaves = jax.tree.leaves(tree)
+        return (
+            [leaves[i] for i in np.argsort(self.param_state.order)] if self.param_state else leaves
+        )
 
     def select(self, tree: PyTree, role: Role = Role.TRAINED) -> Leaves:
         """The entries of a pytree of this structure that match the leaves with this role."""
@@ -112,6 +124,17 @@ class Layout:
     def _names(self, root: str, role: Role) -> list[str]:
         paths = self.paths
         return [root + jax.tree_util.keystr(paths[position]) for position in self.positions(role)]
+
+
+def refuse_moved(owner: str, then: Sequence[str], now: Sequence[str]) -> None:
+    """Arrays are matched by position. A new name may be a library's doing, but not a new place."""
+    places = {name: position for position, name in enumerate(then)}
+    for position, name in enumerate(now):
+        if places.get(name, position) != position:
+            raise ValueError(
+                f"{owner} has other keys, so {name} would get another array's values. It has "
+                f"{', '.join(then):.200}."
+            )
 
 
 def identity(value: Any) -> Hashable:

@@ -48,5 +48,21 @@ def read(params: PyTree) -> tuple[list[Kind], Ties | None] | None:
     return kinds, Ties(tuple(first)) if Kind.REPEAT in kinds else None
 
 
+class ParamState(NamedTuple):
+    """A module's parameters as `nnx.Optimizer` gives them to optax, whose masks go by path."""
+
+    structure: Any
+    order: tuple[int, ...]  # for each of its leaves, which of the trained arrays it is
+
+    @classmethod
+    def of(cls, numbered: PyTree) -> ParamState | None:
+        """`numbered` has each trained array's number in its place. None unless it is a module."""
+        nnx = sys.modules["flax.nnx"]
+        if not isinstance(numbered, nnx.Module):
+            return None
+        order, structure = jax.tree.flatten(nnx.as_pure(nnx.state(numbered, nnx.Param)))
+        return cls(structure, tuple(order))
+
+
 def _is_variable(node: Any) -> bool:
     return isinstance(node, sys.modules["flax.nnx"].Variable)

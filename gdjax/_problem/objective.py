@@ -24,7 +24,7 @@ from gdjax._types import Function, Leaves, PyTree
 
 @dataclasses.dataclass
 class Findings:
-    """What tracing a function has shown so far."""
+    """What tracing a function has shown so far. Each trace of an `Objective` adds to its own."""
 
     logs: list[str] = dataclasses.field(default_factory=list)  # their names
     changed: set[int] = dataclasses.field(default_factory=set)  # leaves of `params`, in place
@@ -112,11 +112,21 @@ class Objective:
             given = layout.rebuild_state(context.state) if "state" in self.filled else None
             parts = returned.for_score(result, given)
         value = returned.one_number(self.name, parts.value, has_data=self.data is not None)
-        state = self._next_state(tree, before, parts.state) if training else context.state
+        state, rewritten = context.state, {}
+        if training:
+            changed = self._changed_in_place(tree, before)
+            state = self._next_state([changed.get(i, x) for i, x in enumerate(before)], parts.state)
+            # An `nnx.Param` goes on from its new value, as it does under `nnx.Optimizer`.
+            rewritten = {
+                number: jnp.asarray(changed[position], params[number].dtype)
+                for number, position in enumerate(layout.positions(Role.TRAINED))
+                if position in changed and position in layout.declared
+            }
         logs, names = returned.logs(self.name, parts), self.findings.logs
         names += [name for name in logs if name not in names]
         # A log may exist only in steps, or only in scores.
-        return Output(value, state, [jnp.asarray(logs.get(x, jnp.nan), value.dtype) for x in names])
+        values = [jnp.asarray(logs.get(name, jnp.nan), value.dtype) for name in names]
+        return Output(value, state, values, rewritten)
 
     def trace_for(self, sizes: Collection[int], *, training: bool = False) -> ByShape:
         """For batches of these row counts, or [0] without data."""
@@ -168,22 +178,21 @@ class Objective:
             keywords["key"] = context.key if training else jax.random.key(0)
         return keywords
 
-    def _next_state(self, tree: PyTree, before: Leaves, state: PyTree) -> Leaves:
-        """From `tree`, which had the leaves `before`, and from the state that was returned."""
-        layout, after = self.layout, self.layout.leaves_now(tree)
-        if changed := [i for i, leaf in enumerate(after) if leaf is not before[i]]:
-            again = layout.leaves_now(tree)  # Some pytrees make new leaves whenever they are read.
-            self.findings.changed |= {i for i in changed if again[i] is after[i] is not None}
-        leaves = [
-            before[i] if after[i] is None else after[i] for i in layout.positions(Role.CARRIED)
-        ]
-        leaves += returned.state_leaves(layout.state, state) if layout.state else []
-        leaves = [keys.unwrapped(jnp.asarray(leaf)) for leaf in leaves]
+    def _changed_in_place(self, tree: PyTree, before: Leaves) -> dict[int, Any]:
+        """The new leaves of `tree`, by position."""
+        after = self.layout.leaves_now(tree)
+        changed = {i: x for i, x in enumerate(after) if x is not before[i] and x is not None}
+        if changed:  # Some pytrees make new leaves whenever they are read.
+            again = self.layout.leaves_now(tree)
+            self.findings.changed |= {i for i in changed if again[i] is after[i]}
+        return changed
 
-        is_first, pairs = (
-            not self.findings.traces,
-            list(zip(leaves, self.shapes.state, strict=True)),
-        )
+    def _next_state(self, leaves_of_params: Leaves, state: PyTree) -> Leaves:
+        layout, is_first = self.layout, not self.findings.traces
+        leaves = [leaves_of_params[position] for position in layout.positions(Role.CARRIED)]
+        leaves += returned.state_leaves(layout.state, state) if layout.state else []
+        arrays = (keys.unwrapped(jnp.asarray(leaf)) for leaf in leaves)
+        pairs = list(zip(arrays, self.shapes.state, strict=True))
         for number, (new, old) in enumerate(pairs):
             # A plain 0 may turn out to stand for an array of zeros.
             if new.shape != old.shape and (old.shape or not is_first):
@@ -201,12 +210,17 @@ class Objective:
     def _describe_call(self, params: Leaves, batch: Leaves) -> str:
         shapes = [f"{name} {x.shape}" for name, x in zip(self.layout.names, params, strict=True)]
         text = f"{self.name} was called with {textwrap.shorten(', '.join(shapes), 200)}"
-        if not batch:
+        if not (batch and self.data):
             return f"{text}."
-        return (
-            f"{text}, and data of shapes {', '.join(str(x.shape) for x in batch)}. A DataFrame "
-            "arrives as one plain array; pass dict(df) to read its columns by name."
-        )
+        if self.data.matrices:
+            hint = "Sparse rows arrive as a BCOO, which takes X @ w but no jax.numpy function."
+        elif isinstance(self.data.arguments(batch)[0], list):
+            hint = "A list is one pytree of data; if it holds batches, pass iter(...) of it."
+        else:
+            hint = (
+                "A DataFrame arrives as one plain array; pass dict(df) to read its columns by name."
+            )
+        return f"{text}, and data of shapes {', '.join(str(x.shape) for x in batch)}. {hint}"
 
     def _refuse_signature(self, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> None:
         try:

@@ -17,7 +17,7 @@ from gdjax._core.optimizer import Optimizer, StateLayout, Traits
 from gdjax._core.task import ByShape
 from gdjax._problem import optax_calls
 from gdjax._problem.guards.gradients import have_gradients
-from gdjax._problem.layout import Layout
+from gdjax._problem.layout import Layout, refuse_moved
 from gdjax._problem.params import as_array, for_jax
 from gdjax._problem.schedules import Schedule, is_optax, schedules_in
 from gdjax._tracing import jax_settings, keys
@@ -48,7 +48,7 @@ class Choice(NamedTuple):
             return trace_anew()
         # Adam on a small network takes as long to trace as a thousand of its steps.
         choice = self.source, repr(self.fixed), self.varying
-        params = layout.structure, layout.roles, tuple(shapes)
+        params = layout.structure, layout.roles, layout.param_state, tuple(shapes)
         loss_keys = tuple((shape, loss.key) for shape, loss in losses.items())
         return _traces.get(
             (choice, params, loss_keys, projects, jax_settings.present()), trace_anew
@@ -153,7 +153,7 @@ class _Tracer:
 
     def _init(self, params: Leaves, floats: Mapping[str, Any]) -> Leaves:
         optimizer = self._build(floats)
-        state = _as_arrays(optimizer.init(self.layout.trained_only(params)))
+        state = _as_arrays(optimizer.init(self.layout.for_optax(params)))
         optax_calls.refuse_unsupported(state, projects=self.projects)
         self.has_schedule = bool(self._schedules(optimizer))
         if self.state is None:
@@ -175,9 +175,9 @@ class _Tracer:
                 raise _CallsLoss
             captured, *arguments = loss_inputs
             present = dataclasses.replace(loss, captured=captured)
-            return present(jax.tree.leaves(point), *arguments)[0]
+            return present(self.layout.from_optax(point), *arguments)[0]
 
-        tree, grad = self.layout.trained_only(params), self.layout.trained_only(gradient)
+        tree, grad = self.layout.for_optax(params), self.layout.for_optax(gradient)
         state = self.state_layout.rebuild(flat_state)
         updates, state = optax_calls.update(self._build(floats), tree, state, value, grad, loss_at)
         if jax.tree.structure(state) != self.structure:
@@ -194,7 +194,7 @@ class _Tracer:
         return self._moved(params, optax.apply_updates(tree, updates)), self._flatten(state)
 
     def _evaluation_params(self, params: Leaves, flat_state: Leaves) -> Leaves:
-        tree, state = self.layout.trained_only(params), self.state_layout.rebuild(flat_state)
+        tree, state = self.layout.for_optax(params), self.state_layout.rebuild(flat_state)
         return self._moved(params, optax_calls.evaluation_params(tree, state))
 
     def _lowest_rate(self, step: jax.Array, floats: Mapping[str, Any]) -> jax.Array:
@@ -202,7 +202,7 @@ class _Tracer:
 
     def _moved(self, params: Leaves, to: PyTree) -> Leaves:
         """An array with no gradient stays as it is: weight decay would still shrink it."""
-        triples = zip(params, jax.tree.leaves(to), self.has_gradient, strict=True)
+        triples = zip(params, self.layout.from_optax(to), self.has_gradient, strict=True)
         return [new.astype(old.dtype) if moves else old for old, new, moves in triples]
 
     def _flatten(self, state: PyTree) -> Leaves:
@@ -267,5 +267,12 @@ def given_state(optimizer: Optimizer, state: PyTree) -> Leaves:
             f"{', '.join(kinds) or type(state).__name__} with {shapes!s:.150}. A schedule adds a "
             "count to the state, so give one to both runs or to neither."
         )
+    own = traits.state_layout.structure.unflatten([0] * len(wanted))
+    names = (
+        [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(x)]
+        for x in (state, own)
+    )
+    if type(state) is not list:
+        refuse_moved("optimizer_state", *names)
     pairs = zip(leaves, traits.state_shapes, strict=True)
     return [x.astype(like.dtype) + np.zeros(like.shape, like.dtype) for x, like in pairs]

@@ -46,7 +46,14 @@ def split(params: PyTree, changed: Collection[int] = ()) -> tuple[Layout, Leaves
     bare = nnx.Kind.OUTSIDE, nnx.Kind.ATTRIBUTE
     declared = frozenset(position for position, kind in enumerate(kinds) if kind not in bare)
     layout = _layout(structure, leaves, roles)
-    return dataclasses.replace(layout, declared=declared, ties=ties), arrays
+    param_state = None
+    if declared:
+        numbers = np.cumsum([own is Role.TRAINED for own in roles]) - 1
+        numbered = jax.tree.unflatten(structure, numbers.tolist())
+        param_state = nnx.ParamState.of(ties.tie(numbered) if ties else numbered)
+    return dataclasses.replace(
+        layout, declared=declared, ties=ties, param_state=param_state
+    ), arrays
 
 
 def state_layout(state: PyTree) -> Layout | None:
@@ -75,7 +82,13 @@ def for_jax(leaf: Any) -> Array:
     if isinstance(leaf, jax.Array):
         return leaf
     array = in_native_order(as_array(leaf.value if isinstance(leaf, _Typed) else leaf))
-    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    converted = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    if array.dtype.kind in "iu" and (converted != array).any():
+        raise ValueError(
+            f"State must fit in {converted.dtype}, the type JAX computes in, but it holds "
+            f"{array[converted != array][0]}. Use floats, or turn on jax_enable_x64."
+        )
+    return converted
 
 
 def _is_numeric(leaf: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gdjax._problem.layout import Layout, Role
+from gdjax._problem.layout import Layout, Role, identity
 from gdjax._types import Leaves, PyTree
 
 
@@ -92,6 +92,14 @@ def state_leaves(layout: Layout, state: PyTree) -> Leaves:
             f"{layout.structure!s:.200}, but it returned {jax.tree.structure(state)!s:.200}. The "
             "order is (value, state) or (value, state, logs)."
         )
+    for position, new in zip(
+        layout.positions(Role.FIXED), layout.select(state, Role.FIXED), strict=True
+    ):
+        if identity(new) != identity(old := layout.given[position]):
+            raise TypeError(
+                f"Only numbers and arrays in the state can change, but the loss turns {old!r:.40} "
+                f"into {new!r:.40}."
+            )
     return layout.select(state, Role.CARRIED)
 
 

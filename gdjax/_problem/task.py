@@ -50,6 +50,8 @@ def build_task(
 
     sizes = batching.sizes_in(batching.rows)
     score_loss, step_loss = loss.trace_for(sizes), loss.trace_for(sizes, training=True)
+    for traced in (*step_loss.values(), *score_loss.values()):
+        _refuse_unread_mask(traced, data)
     validation_loss, validation_logs = None, loss.findings.logs
     if function := arguments.validation_loss:
         validation_loss, validation_logs = trace_whole("validation_loss", function, validation)
@@ -80,6 +82,14 @@ def build_task(
     return task, names
 
 
+def _refuse_unread_mask(loss: Traced, data: Data | None) -> None:
+    if data and data.is_padded and not loss.inputs_of(slice(1))[1][-1]:
+        raise ValueError(
+            "The loss takes mask, so the data sets are padded, but its value ignores the mask and "
+            "would count the padding. Use it, as in jnp.mean(errors, where=mask)."
+        )
+
+
 def _refuse_repeats(*names: str) -> None:
     ((name, count),) = collections.Counter(names).most_common(1)
     if count > 1:
@@ -90,7 +100,13 @@ def _refuse_repeats(*names: str) -> None:
 
 def _trace_projection(project: Function, layout: Layout, shapes: Leaves) -> Traced:
     def projected(params: Leaves) -> Leaves:
-        result = project(layout.rebuild(params))
+        # A projection onto a ball would count state in the norm.
+        tree = (
+            layout.trained_only(params)
+            if layout.declared
+            else layout.without_state().rebuild(params)
+        )
+        result = project(tree)
         try:
             leaves = [jnp.asarray(leaf) for leaf in layout.select(result)]
         except (TypeError, ValueError) as error:

@@ -18,8 +18,8 @@ _TEMPLATES = {
     Stop.NO_IMPROVEMENT: "Stopped early after {steps}, as the validation loss no longer improved",
     Stop.CALLBACK: "Stopped by the callback after {steps}",
     Stop.RAN_DRY: (
-        "Stopped early after {steps}, as the iterable of data ran out of batches: a generator "
-        "gives one pass only"
+        "Stopped early after {steps}, as the iterable of data ran out of batches: an iterator "
+        "gives one pass only, and resuming skips the batches already used"
     ),
     Stop.NOT_FINITE: "Diverged after {steps}, when the loss or the parameters stopped being finite",
     Stop.BAD_START: "The loss is not finite at the start: choose another start",

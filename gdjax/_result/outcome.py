@@ -19,6 +19,7 @@ class Outcome:
     errors: dict[int, str]  # that runs' own code raised
     uphill: tuple[str, ...]  # the arrays that the optimizer moves the wrong way
     takes_step: bool
+    recent_loss: np.ndarray | None  # over the last batches of an iterable
     saved: Any  # what `resume` needs, which only the host reads
 
     def result(self, number: int, settings: dict[str, Any]) -> Result:

@@ -22,6 +22,7 @@ from gdjax._tracing.keys import unwrapped
 from gdjax._types import PyTree
 
 _PRINTED_RUNS = 12
+_BY_LAST_BATCHES = "the loss of their last batches"
 # Too large for a table's cell: these show as their position in the grid.
 BULKY = ("params", "data", "validation_data")
 
@@ -176,7 +177,19 @@ class Sweep(Printable, Sequence[Result]):
         return self._stack([np.full_like(like, np.nan) if x is None else x for x, like in pairs])
 
     def _scores(self) -> np.ndarray:
-        return self.loss if self.validation_loss is None else self.validation_loss
+        if self._ranked_by == _BY_LAST_BATCHES:
+            return self._stack_or_nan([outcome.recent_loss for outcome in self._outcomes])
+        return self._column(self._ranked_by)
+
+    @property
+    def _ranked_by(self) -> str:
+        if self.validation_loss is not None:
+            return "validation_loss"
+        # The mean over a whole run would favour a fast start over a good end.
+        is_one_mean = (
+            self._outcomes[0].recent_loss is not None and self._column("entries").max() == 1
+        )
+        return _BY_LAST_BATCHES if is_one_mean else "loss"
 
     def _eligible(self) -> np.ndarray:
         status = self.status
@@ -188,13 +201,12 @@ class Sweep(Printable, Sequence[Result]):
     def _table(self) -> Table:
         columns = self.table()
         del columns["epochs"]
-        score = "loss" if self.validation_loss is None else "validation_loss"
         runs = np.arange(len(self)) if self._incomparable else self._ranking()
         rows = [
             [str(run), *(show(column[run]) for column in columns.values())]
             for run in runs[:_PRINTED_RUNS]
         ]
-        order = "in grid order" if self._incomparable else f"ranked by {score}"
+        order = "in grid order" if self._incomparable else f"ranked by {self._ranked_by}"
         first = f", the first {_PRINTED_RUNS}" if len(self) > _PRINTED_RUNS else ""
         caption = f"Sweep of {count(len(self), 'run')} ({tally(self.status)}), {order}{first}:"
         return Table(caption, ["run", *columns], rows)

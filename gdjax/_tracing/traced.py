@@ -48,6 +48,7 @@ class Traced:
     jaxpr: core.Jaxpr = dataclasses.field(metadata={"static": True})
     key: Hashable = dataclasses.field(metadata={"static": True})
     arguments: tuple[PyTree, ...] = dataclasses.field(metadata={"static": True})  # their shapes
+    results: Any = dataclasses.field(metadata={"static": True})  # their structure
     # Only an opaque function is kept: it is called anew, and compiled anew on each call.
     opaque: Function | None = dataclasses.field(metadata={"static": True})
 
@@ -56,6 +57,15 @@ class Traced:
             return jax.tree.leaves(self.opaque(*arguments))
         results = jax.core.eval_jaxpr(self.jaxpr, self.captured, *jax.tree.leaves(arguments))
         return list(map(jnp.asarray, results))  # A constant comes back as a Python number.
+
+    def inputs_of(self, results: slice = slice(None)) -> tuple[PyTree, ...]:
+        """Shaped like `arguments`: for each array, whether these results may depend on it."""
+        needed = set(map(id, self.jaxpr.outvars[results]))
+        for eqn in reversed(self.jaxpr.eqns):
+            if not needed.isdisjoint(map(id, eqn.outvars)):
+                needed.update(map(id, eqn.invars))
+        flags = (id(var) in needed for var in self.jaxpr.invars)
+        return jax.tree.unflatten(jax.tree.structure(self.arguments), flags)
 
     @functools.cached_property
     def elements(self) -> int:
@@ -104,18 +114,19 @@ def _size(var: Any) -> int:
 def trace(name: str, function: Function, *arguments: PyTree) -> Traced:
     """Trace `function` afresh, so that it reads today's globals. Errors call it `name`."""
     with advising_on_jax(name):
-        closed = jax.make_jaxpr(lambda *fresh: function(*fresh))(*arguments)
+        closed, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arguments)
+    results = jax.tree.structure(shapes)
     # JAX reuses its float32 copy of a NumPy array for as long as anything holds it, even after the
     # array has changed. So nothing here may hold it: a kept exception would keep it alive.
     captured = [np.asarray(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
     # A jaxpr may hold its arrays too, and caches keep it. So it gets only their types.
     jaxpr = core.ClosedJaxpr(closed.jaxpr, list(map(jax.typeof, closed.consts))).jaxpr
     try:
-        return Traced(captured, jaxpr, Key(fingerprint(jaxpr)), arguments, None)
+        return Traced(captured, jaxpr, Key(fingerprint(jaxpr)), arguments, results, None)
     except Opaque:
         # Called anew, it would read an outer transformation's values behind that one's back.
         opaque = None if has_tracer(captured) else function
-        return Traced(captured, jaxpr, object(), arguments, opaque)
+        return Traced(captured, jaxpr, object(), arguments, results, opaque)
 
 
 def has_tracer(tree: PyTree) -> bool:

@@ -49,7 +49,9 @@ def standings(job: Job, numbers: np.ndarray) -> np.ndarray:
         scores.append(runs.best.mark.validation_loss)
     if job.step > calendar.step_of(done):
         # A few recent batches say less than an epoch does, but more than a much older entry.
-        if runs.recent and not job.problem.task.validation:
+        if runs.lately and not job.problem.task.validation:
+            scores.append(runs.lately.mean)
+        elif runs.recent and not job.problem.task.validation:
             is_telling = not done or job.problem.arguments.record_every
             scores += [recent_mean(np, runs.recent).loss] if is_telling else []
         else:

@@ -133,6 +133,7 @@ def _stored(job: Job, digests: Mapping[str, Any], grid: Grid) -> StoredJob:
         "facts": saved.facts,
         "digests": digests,
         "takes_step": job.problem.task.takes_step,
+        "names": job.problem.layout.names + job.problem.layout.state_names,
         "settings": grid_values,
     }
     arrays = {

@@ -81,10 +81,11 @@ def _from_format_2(job: StoredJob) -> StoredJob:
         "carried": [],
         "state": [],
     }
-    entry = job.entry | {
+    entry: dict[str, Any] = job.entry | {
         "facts": facts | added | {"history": ["loss", *validation, *facts["metrics"]]},
         "digests": job.entry["digests"] | {"batch": None},
         "takes_step": False,
+        "names": [],
         "settings": _add_settings(arrays),
     }
     return StoredJob(entry, arrays)

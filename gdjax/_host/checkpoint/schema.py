@@ -55,6 +55,8 @@ def named_work(run: Run, records: Records, loss: np.ndarray) -> dict[str, Any]:
         "next-gradient": cached and cached.gradient,
         "recent-total": run.recent and run.recent.total,
         "recent-error": run.recent and run.recent.error,
+        "lately-mean": run.lately and run.lately.mean,
+        "lately-last": run.lately and run.lately.last,
         "best-params": best and best.params,
         "best-state": best and best.state,
         "best-validation_loss": best and best.mark.validation_loss,

@@ -10,9 +10,9 @@ import numpy as np
 
 from gdjax._core.task import ByShape
 from gdjax._data.data import place
-from gdjax._data.feed import Feed
+from gdjax._data.iterables.feed import Feed
+from gdjax._data.iterables.stacks import Stack
 from gdjax._data.source import Source
-from gdjax._data.stacks import Stack
 from gdjax._problem.guards.integers import IntegerCheck, Probe, Reading
 from gdjax._problem.problem import Problem
 from gdjax._tracing.traced import batch_key, shape_of

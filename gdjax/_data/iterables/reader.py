@@ -21,6 +21,12 @@ def is_iterable_of_batches(node: Any) -> bool:
     return isinstance(node, Iterable) and not is_array and not is_container
 
 
+def is_one_shot(iterable: Any) -> bool:
+    """Some loaders are their own iterator, and reset themselves in an `__iter__` that does work."""
+    code = getattr(getattr(type(iterable), "__iter__", None), "__code__", None)
+    return isinstance(iterable, Iterator) and not (code and code.co_names)
+
+
 class BatchReader:
     """Only one thread may move it on, as some loaders are tied to the thread that began them."""
 
@@ -37,7 +43,7 @@ class BatchReader:
         """It gives no batch past `steps`, and begins no pass after `passes`."""
         self.step, self.last_step = first_step, math.inf if steps is None else steps
         self.pass_starts = [0]
-        self.is_one_shot = isinstance(iterable, Iterator)
+        self.is_one_shot = is_one_shot(iterable)
         self.is_dry = False  # whether it ended before either limit
         self._name, self._spreads_lists = name, spreads_lists
         self._items = self._all_items(iterable, passes)

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -13,10 +13,10 @@ import numpy as np
 
 from gdjax._core.loop import Place, Window
 from gdjax._core.state import NEVER
-from gdjax._data import stacks
-from gdjax._data.batches import BatchReader
+from gdjax._data.iterables import stacks
+from gdjax._data.iterables.reader import BatchReader, is_one_shot
+from gdjax._data.iterables.stacks import Stacker, Stretch
 from gdjax._data.source import Source
-from gdjax._data.stacks import Stacker, Stretch
 from gdjax._devices import Placement
 from gdjax._tracing.traced import shape_of
 from gdjax._types import Leaves, PyTree
@@ -27,11 +27,19 @@ _WINDOWS_KEPT = 2  # `rewind` may go back into the one before the present
 
 @dataclasses.dataclass
 class Bookmark:
-    """Where a call left a one-shot iterator, in case a later call is given the very same one."""
+    """Keeps the batches that were read ahead from a one-shot iterator, but not used.
+
+    A result holds it, so that resuming on the very same iterator loses none. Each call that reads
+    the iterator takes those first, and puts back what it leaves.
+    """
 
     iterator: Callable[[], Any] = lambda: None  # gives it, or None once it is gone
-    step: int = 0  # of its next batch, or of the first that was read but not used
-    unused: list[PyTree] = dataclasses.field(default_factory=list)
+    step: int = 0  # of the first unused batch
+    unused: collections.deque[PyTree] = dataclasses.field(default_factory=collections.deque)
+
+    def take_unused(self) -> Iterator[PyTree]:
+        while self.unused:
+            yield self.unused.popleft()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Bookmark, ()
@@ -51,9 +59,10 @@ class Feed:
         placement: Placement,
         earlier: Bookmark | None,
     ) -> None:
-        self.bookmark, self._iterator, first_step = Bookmark(), _weakly(iterable), 0
+        self.bookmark = Bookmark(_weakly(iterable)) if is_one_shot(iterable) else Bookmark()
         if earlier and earlier.iterator() is iterable:
-            iterable, first_step = itertools.chain(earlier.unused, iterable), earlier.step
+            self.bookmark, iterable = earlier, itertools.chain(earlier.take_unused(), iterable)
+        first_step = self.bookmark.step
         self._reader = BatchReader(
             iterable,
             "data",
@@ -128,10 +137,12 @@ class Feed:
         read = [stretch for stretch, _ in self._kept]
         read += filter(None, (x.result() for x in self._ahead if not x.exception()))
         if self._reader.is_one_shot and read:
-            self.bookmark.iterator, self.bookmark.step = self._iterator, max(used, read[0].first)
+            self.bookmark.step = max(used, read[0].first)
             batches = (x.batch(step) for x in read for step in range(max(used, x.first), x.end))
             structure = self.source([], 0).structure
-            self.bookmark.unused = [*map(structure.unflatten, batches), *held.result()]
+            self.bookmark.unused.extendleft(
+                [*map(structure.unflatten, batches), *held.result()][::-1]
+            )
 
     def epochs_in(self, steps: Any) -> Any:
         return (np.searchsorted(self.epoch_ends, steps) + 1) * (steps > 0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gdjax._data import columns
-from gdjax._data.batches import BatchReader
+from gdjax._data.iterables.reader import BatchReader
 from gdjax._devices import aligned_empty
 from gdjax._types import Leaves
 
@@ -73,6 +73,7 @@ class Stacker:
         return None
 
     def _fill(self, stacks: dict[Hashable, Stack]) -> None:
+        """Until a stack is full, time is up, or a batch's shape belongs in another window."""
         reader, shared, now = self._reader, self._shared, time.monotonic()
         seconds = min(max(_TIME_SHARE * (now - self._began), _LEAST_SECONDS), _MOST_SECONDS)
         # The first batch is wanted at once.

@@ -1,0 +1,1 @@
+"""An iterable of batches: `reader` takes them, `stacks` groups them, and `feed` serves the runs."""

@@ -221,7 +221,7 @@ def test_what_needs_the_host_is_refused_by_name(tmp_path):
         jax.jit(lambda steps: fit(steps=steps))(3)
     with pytest.raises(TypeError, match="seed must be one integer"):
         jax.jit(lambda key: fit(seed=key))(jax.random.key(0))
-    with pytest.raises(ValueError, match="no optimizer state"):
+    with pytest.raises(ValueError, match="lacks what a run goes on from"):
         fit(resume=jax.jit(lambda run: run)(fit(epochs=1)))
 
 

@@ -90,6 +90,7 @@ def test_the_state_stays_on_the_device_between_chunks(accelerator, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_tiles_fit_in_the_devices_memory(accelerator):
     def call():
         start = gd.models.init_mlp(jax.random.key(0), [3, 64, 1])

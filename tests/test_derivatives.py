@@ -9,7 +9,7 @@ from support import DATA, HELD_OUT, assert_close, network_loss, parabola, row_or
 
 import gdjax as gd
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.slow]
 X, y = DATA
 
 
@@ -67,7 +67,6 @@ def test_the_history_has_one_length_with_or_without_jit():
     assert jax.grad(last)(3.0) == pytest.approx(4 / 64)
 
 
-@pytest.mark.slow
 def test_a_network_in_mini_batches_equals_a_hand_written_loop():
     steps, orders = 17, row_orders(50, 3, 0)
 

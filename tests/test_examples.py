@@ -116,7 +116,7 @@ def test_cnn(example):
     accuracy = np.mean(
         jax.jit(lambda model, X: model(X))(found.run.params, found.X_val).argmax(1) == found.y_val
     )
-    assert found.run.history["validation_accuracy"][-1] == pytest.approx(accuracy, abs=0.002)
+    assert found.run.history["validation_accuracy"][-1] == pytest.approx(float(accuracy), abs=0.002)
     assert accuracy > 0.95
 
 
@@ -127,7 +127,7 @@ def test_variational_autoencoder(example):
     step, loss, reconstruction, kl = found.run.history.values()
     assert found.run.status == "completed"
     assert loss[step > 2000] == pytest.approx((reconstruction + kl)[step > 2000], rel=1e-5)
-    assert loss[1] < loss[-1]
+    assert loss[-1] > 1.05 * loss.min()
     # It must beat the mean image, which is the best that a code of no information can do.
     mean = found.images.mean(axis=0)
     assert loss[-1] < (scipy.special.entr(mean) + scipy.special.entr(1 - mean)).sum() - 0.5

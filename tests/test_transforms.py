@@ -58,9 +58,8 @@ def run_of(results, number):
     return jax.tree.map(lambda leaf: leaf[number], results)
 
 
-@pytest.mark.parametrize(
-    "name", [x if x == "everything" else pytest.param(x, marks=pytest.mark.slow) for x in CALLS]
-)
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
 def test_vmap_gives_each_plain_run(name):
     options = CALLS[name]
     rates = np.float32([0.01, 0.05, 0.1])

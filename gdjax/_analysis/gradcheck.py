@@ -232,8 +232,11 @@ def _report(landscape: Landscape, comparison: _Comparison, name: str) -> Gradien
 
 def _of_like_size(leaf: range, gradient: np.ndarray) -> Iterator[np.ndarray]:
     """Groups of a leaf's entries. A large slope would hide a mistake in a small one beside it."""
-    for group in _cut(leaf.start + np.argsort(np.abs(gradient[leaf]), kind="stable")):
-        decades = np.floor(np.log10(np.abs(gradient[group])))
+    sizes: np.ndarray = np.abs(gradient)
+    for group in _cut(leaf.start + sizes[leaf].argsort(kind="stable")):
+        # In two steps, as mypy takes half a minute over nested NumPy calls.
+        exponents: np.ndarray = np.log10(sizes[group])
+        decades = np.floor(exponents)
         yield from np.split(group, np.flatnonzero(decades[1:] != decades[:-1]) + 1)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import gdjax as gd
 from gdjax._core import order
@@ -21,6 +22,12 @@ linear_loss = gd.models.linear_loss
 def own_threads():
     """Without the placeholders that Python keeps for XLA's threads."""
     return {thread for thread in threading.enumerate() if not thread.name.startswith("Dummy")}
+
+
+def one_in(count, cases):
+    """CI runs every `count`th case, and the others are marked `exhaustive`."""
+    marks = [()] + [pytest.mark.exhaustive] * (count - 1)
+    return [pytest.param(case, marks=marks[i % count]) for i, case in enumerate(cases)]
 
 
 def parabola(x):

@@ -64,6 +64,7 @@ def test_batch_sizes(example):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_tuning_a_penalty(example):
     found = example("tuning_a_penalty", draws=False)
     (X, y), penalties = found.training, np.logspace(-3, 1, 400)
@@ -73,6 +74,7 @@ def test_tuning_a_penalty(example):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_learning_a_start(example):
     found = example("learning_a_start", draws=False)
     # No one curve fits this family of waves to better than 0.5, so the three steps must count.
@@ -93,6 +95,7 @@ def test_housing(example):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_choosing_a_rate(example):
     found = example("choosing_a_rate")
     assert found.automatic.validation_loss < 1.1 * found.pruned.best.validation_loss

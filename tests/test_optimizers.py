@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from optax import contrib
-from support import ROOT, assert_close, regression
+from support import ROOT, assert_close, one_in, regression
 
 import gdjax as gd
 
@@ -101,7 +101,7 @@ def by_hand(name, optimizer):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*optimistic_adam:DeprecationWarning")
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", one_in(3, OPTIMIZERS))
 def test_matches_a_hand_written_loop(name, x64):
     make = OPTIMIZERS[name]
     run = gd.minimize(

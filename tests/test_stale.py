@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_close
+from support import assert_close, one_in
 
 import gdjax as gd
 
@@ -84,7 +84,7 @@ def by_hand(loss, optimizer, start=START, steps=STEPS):
     return params
 
 
-@pytest.mark.parametrize("changed", range(CHOICES))
+@pytest.mark.parametrize("changed", one_in(2, range(CHOICES)))
 @pytest.mark.slow
 def test_random_pairs_that_differ_in_one_choice(changed):
     choices = np.random.default_rng(changed).integers(2, size=CHOICES)

@@ -58,7 +58,10 @@ def run_of(results, number):
     return jax.tree.map(lambda leaf: leaf[number], results)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    "name",
+    [x if x == "everything" else pytest.param(x, marks=pytest.mark.exhaustive) for x in CALLS],
+)
 @pytest.mark.slow
 def test_vmap_gives_each_plain_run(name):
     options = CALLS[name]
